@@ -1,0 +1,1 @@
+"""Readers and descriptions of data sets."""

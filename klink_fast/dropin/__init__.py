@@ -1,0 +1,1 @@
+"""The authors' class names, signatures and state-dict keys, on the fast layers."""

@@ -1,0 +1,1 @@
+"""Prompts, the language model that encodes them, and its cache."""

@@ -1,0 +1,1 @@
+"""Whole models. Each takes (cases, sensors, time)."""

@@ -1,0 +1,1 @@
+"""One function per operation: its checks, its choice of backend and its registration."""

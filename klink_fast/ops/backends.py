@@ -1,0 +1,84 @@
+"""The choice, call by call, between an op's Triton kernels and its PyTorch path."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from klink_fast.errors import InputError, UnavailableError
+
+KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def check_backend(backend: str, fast: str = "triton") -> None:
+    """Refuse a backend name other than "auto", "torch" and the op's own fast one."""
+    if backend not in ("auto", "torch", fast):
+        raise InputError(f"backend is {backend!r}, but must be 'auto', 'torch' or {fast!r}.")
+
+
+@functools.cache
+def _device_obstacle(device: torch.device) -> str:
+    try:
+        import triton
+    except ImportError as error:
+        return f"Triton cannot be imported ({error})"
+    if triton.knobs.runtime.interpret:
+        return ""
+    if device.type != "cuda":
+        return f"Triton needs an NVIDIA GPU, and the device is {device}"
+    if torch.version.hip:
+        return "the kernels are not written for ROCm"
+    major, minor = torch.cuda.get_device_capability(device)
+    if major < 8:
+        return f"the kernels need compute capability 8.0, and this card has {major}.{minor}"
+    return ""
+
+
+@torch.compiler.assume_constant_result
+def triton_obstacle(device: torch.device, dtype: torch.dtype = torch.float32) -> str:
+    """Why the Triton kernels cannot take such tensors, or "" if they can."""
+    if dtype not in KERNEL_DTYPES:
+        return f"the kernels take float32, bfloat16 and float16, and the dtype is {dtype}"
+    return _device_obstacle(device)
+
+
+def use_triton(backend: str, like: Tensor, *, pays: bool = True, obstacle: str = "") -> bool:
+    """Whether a call runs on Triton. "auto" falls back; "triton" raises with the reason.
+
+    Args:
+        backend: "auto", "torch" or "triton".
+        like: a tensor with the call's device and dtype.
+        pays: False where the op knows that its PyTorch path is faster.
+        obstacle: the op's own reason, if any, why its kernels cannot take the call.
+    """
+    if backend == "auto":
+        if not (like.is_cuda and pays) or obstacle or torch.compiler.is_exporting():
+            return False
+        return not triton_obstacle(like.device, like.dtype)
+    check_backend(backend)
+    if backend == "torch":
+        return False
+    reason = obstacle or triton_obstacle(like.device, like.dtype)
+    if reason:
+        raise UnavailableError(f"backend='triton' cannot run this call: {reason}.")
+    return True
+
+
+def compute_dtype(like: Tensor) -> torch.dtype:
+    """The dtype in which a matrix product with `like` would run: autocast's, if it applies."""
+    device = like.device.type
+    if like.dtype != torch.float64 and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return like.dtype
+
+
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which values of `dtype` are summed: float32, or float64 for float64."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def check_same_device(**tensors: Tensor) -> None:
+    """Refuse arguments that lie on different devices, naming them."""
+    if len({tensor.device for tensor in tensors.values()}) > 1:
+        places = ", ".join(f"{name} is on {tensor.device}" for name, tensor in tensors.items())
+        raise InputError(f"The arguments must share a device, but {places}.")
