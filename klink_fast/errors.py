@@ -1,4 +1,4 @@
-"""The errors whose message is meant for the user; the command line prints them with no traceback."""
+"""Errors whose message is meant for the user; the command line prints them with no traceback."""
 
 
 class KLinkError(Exception):

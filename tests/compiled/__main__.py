@@ -18,7 +18,7 @@ from types import SimpleNamespace
 import triton
 from triton.backends.compiler import GPUTarget
 
-# Bytes of shared memory per block. sm_86 and sm_89 run the sm_80 configurations, and have the least.
+# Bytes of shared memory per block. sm_86 and sm_89 have the least, and run what sm_80 runs.
 SHARED_LIMIT = {80: 101_376, 86: 101_376, 89: 101_376, 90: 232_448}
 
 
