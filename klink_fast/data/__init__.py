@@ -1,1 +1,16 @@
 """Readers and descriptions of data sets."""
+
+from klink_fast.data.dataset import Dataset
+from klink_fast.data.description import Description, load_description
+from klink_fast.data.reader import demo_data, read, read_split
+from klink_fast.data.windows import Windows
+
+__all__ = [
+    "Dataset",
+    "Description",
+    "Windows",
+    "demo_data",
+    "load_description",
+    "read",
+    "read_split",
+]

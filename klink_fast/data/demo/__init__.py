@@ -1,0 +1,1 @@
+"""The small real data set that the demo trains on."""

@@ -1,0 +1,151 @@
+"""Opening a file, compressed or not, within the limits."""
+
+import bz2
+import csv
+import gzip
+import io
+import lzma
+import warnings
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from klink_fast.data.limits import check_size
+from klink_fast.data.messages import listing
+from klink_fast.errors import InputError
+
+# What the parsers and decompressors raise on a damaged file.
+_DAMAGE = (
+    ValueError,
+    OSError,
+    EOFError,
+    csv.Error,
+    lzma.LZMAError,
+    zlib.error,
+    zipfile.BadZipFile,
+    NotImplementedError,
+)
+
+
+def archived_files(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
+    """An archive's files, less macOS's metadata, if they are within the limits."""
+    files = [f for f in archive.infolist() if not f.is_dir() and "__MACOSX" not in f.filename]
+    if any(file.flag_bits & 1 for file in files):
+        raise InputError("The archive has a password. Unpack it first.")
+    check_size(sum(f.file_size for f in files), Path(str(archive.filename)).stat().st_size)
+    return files
+
+
+def _only_file(archive: zipfile.ZipFile) -> str:
+    names = [file.filename for file in archived_files(archive)]
+    if len(names) != 1:
+        raise InputError(
+            f"The archive holds {listing(names) or 'nothing'}, not one file. "
+            "Unpack it and give the folder."
+        )
+    return names[0]
+
+
+def _open_zip(path: Path) -> IO[bytes]:
+    with zipfile.ZipFile(path) as archive:
+        return archive.open(_only_file(archive))
+
+
+_OPENERS: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".lzma": lzma.open,
+    ".zip": _open_zip,
+}
+
+
+def is_compressed(path: Path) -> bool:
+    return path.suffix.lower() in _OPENERS
+
+
+def bare_name(path: Path) -> Path:
+    """The file's name without its compression: `a.ts` for `data/a.ts.xz`."""
+    return Path(path.stem if is_compressed(path) else path.name)
+
+
+def content_name(path: Path) -> Path:
+    """As `bare_name`, but a zip archive goes by the name of the file in it."""
+    if path.suffix.lower() != ".zip":
+        return bare_name(path)
+    with zipfile.ZipFile(path) as archive:
+        return Path(Path(_only_file(archive)).name)
+
+
+class _Unpacked(io.RawIOBase):
+    """Stops a stream at the limits, since xz, gzip and bzip2 declare no size that we can trust."""
+
+    def __init__(self, path: Path) -> None:
+        self._stream = _OPENERS[path.suffix.lower()](path)
+        self._packed = path.stat().st_size
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._stream.readinto(buffer)
+        check_size(self._stream.tell(), self._packed)
+        return count
+
+    def close(self) -> None:
+        if hasattr(self, "_stream"):
+            self._stream.close()
+        super().close()
+
+
+def open_bytes(path: Path) -> IO[bytes]:
+    size = path.stat().st_size
+    check_size(size, size, "On disk")
+    return io.BufferedReader(_Unpacked(path), 2**20) if is_compressed(path) else path.open("rb")
+
+
+def open_seekable(path: Path) -> IO[bytes]:
+    """For formats whose parsers jump about in the file."""
+    if not is_compressed(path):
+        return open_bytes(path)
+    with open_bytes(path) as stream:
+        return io.BytesIO(stream.read())
+
+
+def open_text(path: Path, encoding: str | None = None, errors: str = "strict") -> IO[str]:
+    return io.TextIOWrapper(open_bytes(path), encoding or "utf-8-sig", errors)
+
+
+def find_file(folder: Path, name: str) -> Path | None:
+    """The file `name` in `folder`, in any letter case, compressed or not."""
+    found = (path for path in folder.iterdir() if bare_name(path).name.lower() == name.lower())
+    return min(found, default=None)
+
+
+def read_matrix(path: Path) -> np.ndarray:
+    """(rows, columns) of numbers with spaces between them."""
+    with open_text(path) as text, warnings.catch_warnings(action="ignore"):
+        rows = np.loadtxt(text, ndmin=2)
+    if not rows.size:
+        raise InputError(f"{path.name} is empty.")
+    return rows
+
+
+@contextmanager
+def reading(source: object) -> Iterator[None]:
+    """Turn whatever is wrong with a file into one `InputError` that names it."""
+    try:
+        yield
+    except UnicodeError as error:
+        raise InputError(
+            f"{source}: The text cannot be decoded ({error}). Save it as UTF-8, "
+            'or give its encoding, such as encoding="cp1252" or "utf-16".'
+        ) from error
+    except _DAMAGE as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"{source}: {reason}") from error

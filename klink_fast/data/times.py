@@ -1,0 +1,75 @@
+"""Timestamps, which serve only to put readings in order."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas.tseries.api import guess_datetime_format
+
+from klink_fast.data.messages import quoted
+from klink_fast.errors import InputError
+
+_CLOCKS = ["%H:%M:%S", "%H:%M:%S.%f", "%H:%M", "%I:%M:%S %p", "%I:%M %p", "%M:%S.%f"]
+_DAYS = [
+    day.replace(" ", mark)
+    for mark in "/.- "
+    for day in ("%d %m %y", "%m %d %y", "%d %m %Y", "%m %d %Y", "%d %b %y", "%d %b %Y")
+]
+# Spreadsheets' two-digit years and twelve-hour clocks, which pandas does not guess.
+_FORMATS = _CLOCKS + _DAYS + [f"{day} {clock}" for day in _DAYS for clock in _CLOCKS[:-1]]
+
+
+def parse_times(stamps: Any, where: str, date_format: str | None = None) -> np.ndarray:
+    """Numbers that sort as the timestamps do.
+
+    01/02/2024 can be read two ways. That matters only if they order the readings differently:
+    then the way that keeps the file's own order is taken, and if neither does, the user is asked.
+    """
+    stamps = pd.Series(stamps)
+    if stamps.dtype.kind in "iufmM":
+        return stamps.to_numpy() if stamps.dtype.kind in "iuf" else stamps.array.asi8
+    codes, texts = pd.factorize(stamps.astype(str).str.strip())
+    if date_format is None:
+        numbers = pd.to_numeric(texts, errors="coerce")
+        if not numbers.isna().any():
+            return numbers.to_numpy()[codes]
+
+    readings, failed = [], texts[pd.to_numeric(texts, errors="coerce").isna().argmax()]
+    for spelling in [date_format] if date_format else _spellings(texts[0]):
+        times = pd.to_datetime(texts, format=spelling, errors="coerce", utc=True)
+        if times.isna().any():
+            failed = texts[times.isna().argmax()]
+        else:
+            readings.append(times.asi8)
+    if not readings:
+        raise InputError(
+            f"{where} has the time {quoted(failed)}, which is neither a number nor a date spelt "
+            f'like the rest. Mend it, or give a date_format such as "%d/%m/%Y %H:%M".'
+        )
+    if len({np.argsort(times).tobytes() for times in readings}) > 1:
+        readings = [times for times in readings if (np.diff(times) > 0).all()]
+    if not readings:
+        raise InputError(
+            f"{where} has dates such as {quoted(texts[0])}, whose order depends on whether the "
+            'day or the month is first. Give a date_format such as "%d/%m/%Y %H:%M".'
+        )
+    return readings[0][codes]
+
+
+def _spellings(sample: str) -> Iterator[str]:
+    if sample[:4].isdecimal() and _fits(sample, "ISO8601"):
+        yield "ISO8601"
+        return
+    if len(sample) > 64:
+        return
+    with warnings.catch_warnings(action="ignore"):
+        # Nobody writes year, day, month.
+        orders = [False] if sample[:4].isdecimal() else [False, True]
+        guesses = [guess_datetime_format(sample, dayfirst) for dayfirst in orders]
+    yield from (f for f in dict.fromkeys(guesses + _FORMATS) if f and _fits(sample, f))
+
+
+def _fits(sample: str, spelling: str) -> bool:
+    return not pd.isna(pd.to_datetime(sample, format=spelling, errors="coerce", utc=True))
