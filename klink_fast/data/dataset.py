@@ -26,6 +26,7 @@ class Dataset:
         description: The task, sensors and labels in words, for K-Link's prompts.
         options: How the source was read. It is JSON-able, and `read(path, like=options)` reads
             another file the same way.
+        ids: (cases,), for a table: each case's id, or the time or line at which a window ends.
     """
 
     X: Cases
@@ -36,6 +37,7 @@ class Dataset:
     continuous: bool | None = None
     description: Description | None = None
     options: dict[str, Any] = field(default_factory=dict)
+    ids: np.ndarray | None = None
 
     @property
     def num_sensors(self) -> int:

@@ -21,13 +21,13 @@ class Description:
 
     Attributes:
         task: What is predicted, such as "human activity recognition".
-        sensors: What each sensor measures, in sensor order or by column name. On a `Dataset` it
-            is always a list.
+        sensors: What each sensor measures, in sensor order, by column name, or as one text
+            with `{number}` in it. On a `Dataset` it is always a list.
         labels: What each class means, by the label as text.
     """
 
     task: str | None = None
-    sensors: list[str] | dict[str, str] | None = None
+    sensors: list[str] | dict[str, str] | str | None = None
     labels: dict[str, str] = field(default_factory=dict)
 
     def matched(
@@ -38,6 +38,8 @@ class Description:
         A column that a table of sensors leaves out is described by its own name.
         """
         sensors = self.sensors
+        if isinstance(sensors, str):
+            sensors = [sensors.replace("{number}", str(i + 1)) for i in range(num_sensors)]
         if isinstance(sensors, dict):
             if sensor_names is None:
                 raise InputError(
@@ -54,17 +56,17 @@ class Description:
             raise InputError(
                 f"The description lists {len(sensors)} sensors, but the data has {num_sensors}."
             )
-        labels = {str(label): text for label, text in self.labels.items()}
-        plain = {_plain(label): label for label in labels}
-        for label in classes if labels else ():
-            if label not in labels and _plain(label) not in plain:
-                raise InputError(
-                    f"The description has no label {label!r}, only {listing(self.labels)}."
-                )
-            if label not in labels:
-                spelling = plain[_plain(label)]
-                labels[label] = labels[spelling]
-        return Description(self.task, sensors, labels)
+        return Description(self.task, sensors, self._respelt(classes) if self.labels else {})
+
+    def _respelt(self, classes: Iterable[str]) -> dict[str, str]:
+        exact = {str(label): text for label, text in self.labels.items()}
+        plain = {_plain(label): text for label, text in exact.items()}
+        labels = {label: exact.get(label) or plain.get(_plain(label), "") for label in classes}
+        if missing := [label for label, text in labels.items() if not text]:
+            raise InputError(
+                f"The description lacks the labels {listing(missing)}; it has {listing(exact)}."
+            )
+        return labels or exact
 
 
 def _plain(label: str) -> str:
@@ -85,10 +87,13 @@ def load_description(path: str | os.PathLike[str]) -> Description:
         task, sensors, labels = parts.get("task"), parts.get("sensors"), parts.get("labels", {})
         if not isinstance(task, str | None):
             raise InputError(f"task must be text in quotes, but is {task!r}.")
-        if not isinstance(sensors, list | dict | None) or not isinstance(labels, dict):
-            raise InputError("sensors must be a list or a table, and labels a table.")
+        numbered = isinstance(sensors, str) and "{number}" in sensors
+        if not (numbered or isinstance(sensors, list | dict | None)):
+            raise InputError("sensors must be a list, a table, or one text with {number} in it.")
+        if not isinstance(labels, dict):
+            raise InputError('labels must be a table: [labels], then lines like 1 = "walking".')
         texts = sensors.values() if isinstance(sensors, dict) else sensors or []
-        for text in [*texts, *labels.values()]:
+        for text in [*([] if numbered else texts), *labels.values()]:
             if not isinstance(text, str) or not text.strip():
                 raise InputError(
                     f"Describe each sensor and label by text in quotes, not {text!r}. "

@@ -32,17 +32,20 @@ _DAMAGE = (
 )
 
 
-def archived_files(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
-    """An archive's files, less macOS's metadata, if they are within the limits."""
+def archived_files(archive: zipfile.ZipFile, size: int) -> list[zipfile.ZipInfo]:
+    """An archive's files, less macOS's metadata, if they expand from `size` within the limits."""
     files = [f for f in archive.infolist() if not f.is_dir() and "__MACOSX" not in f.filename]
     if any(file.flag_bits & 1 for file in files):
         raise InputError("The archive has a password. Unpack it first.")
-    check_size(sum(f.file_size for f in files), Path(str(archive.filename)).stat().st_size)
+    check_size(sum(f.file_size for f in files), size)
     return files
 
 
 def _only_file(archive: zipfile.ZipFile) -> str:
-    names = [file.filename for file in archived_files(archive)]
+    names = [
+        file.filename
+        for file in archived_files(archive, Path(str(archive.filename)).stat().st_size)
+    ]
     if len(names) != 1:
         raise InputError(
             f"The archive holds {listing(names) or 'nothing'}, not one file. "
@@ -119,6 +122,19 @@ def open_seekable(path: Path) -> IO[bytes]:
 
 def open_text(path: Path, encoding: str | None = None, errors: str = "strict") -> IO[str]:
     return io.TextIOWrapper(open_bytes(path), encoding or "utf-8-sig", errors)
+
+
+def content_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
+    """Number and text of each line that is neither blank nor a comment."""
+    # The archives' comments are in several encodings, so only the other lines must decode.
+    with open_text(path, encoding, errors="replace") as text:
+        for number, line in enumerate(text, 1):
+            stripped = line.strip()
+            if stripped.startswith(("#", "%")) or not stripped:
+                continue
+            if "\ufffd" in stripped:
+                raise UnicodeError(f"line {number}")
+            yield number, line.rstrip("\n")
 
 
 def find_file(folder: Path, name: str) -> Path | None:

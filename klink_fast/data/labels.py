@@ -28,7 +28,7 @@ def settle_labels(y: np.ndarray, continuous: bool | None) -> np.ndarray:
                 "If the labels are classes, give continuous=False."
             )
         return numbers
-    if (missing := np.flatnonzero(pd.isna(y))).size:
+    if (missing := np.flatnonzero(pd.isna(y) | pd.Series(y, dtype=object).isin(["", "?"]))).size:
         raise InputError(f"Case {missing[0] + 1} has no label.")
     if y.dtype.kind == "O" and max(len(str(label)) for label in y) > _WIDEST_FIXED:
         return y

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from klink_fast.data.dataset import Dataset
-from klink_fast.data.files import open_text
+from klink_fast.data.files import content_lines
 from klink_fast.data.limits import check_size
 from klink_fast.data.messages import quoted
 from klink_fast.data.series import SeriesParser
@@ -16,19 +16,6 @@ from klink_fast.errors import InputError
 
 _PAIR = re.compile(r"\(([^(),]*),([^(),:]*)\)")
 _NUMBERS = re.compile(r"[-+\d.eE?\s]*,[-+\d.eE?,\s]*")
-
-
-def content_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
-    """Number and text of each line that is neither blank nor a comment."""
-    # The archives' comments are in several encodings, so only the other lines must decode.
-    with open_text(path, encoding, errors="replace") as text:
-        for number, line in enumerate(text, 1):
-            stripped = line.strip()
-            if stripped.startswith(("#", "%")) or not stripped:
-                continue
-            if "\ufffd" in stripped:
-                raise UnicodeError(f"line {number}")
-            yield number, line.rstrip("\n")
 
 
 def read_ts(path: Path, *, encoding: str | None = None, date_format: str | None = None) -> Dataset:
@@ -42,7 +29,7 @@ def read_ts(path: Path, *, encoding: str | None = None, date_format: str | None 
         case = line.strip()
         if labelled:
             case, colon, label = case.rpartition(":")
-            if not colon or not label or (label.endswith(")") and "(" in case):
+            if not colon or not label or (label.count(")") > label.count("(")):
                 raise InputError(f"Line {number} does not end in a colon and a label.")
             if _NUMBERS.fullmatch(label):
                 raise InputError(f"Line {number} ends in readings, not in a label.")

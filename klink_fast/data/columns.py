@@ -1,0 +1,186 @@
+"""What each column of a table is: a label, an id, a time or a sensor."""
+
+import re
+from dataclasses import dataclass, fields
+from fnmatch import fnmatchcase
+
+import numpy as np
+import pandas as pd
+
+from klink_fast.data.messages import listing, quoted
+from klink_fast.data.numbers import is_text
+from klink_fast.errors import InputError
+
+_ID = "(_?(id|no|nr|num|number|name|index|idx))?"
+_NAMES = {
+    "label": r"(.+_)?(label|class)|"
+    rf"(labels?|class|target|activity|gesture|rul|remaining_life){_ID}",
+    "case": rf"id|(case|series|instance|sample|sequence|trial|recording|run|session|segment){_ID}",
+    "group": rf"(group|subject|user|participant|patient|person|engine|unit|machine|device){_ID}",
+    "time": r"t|ts|cycle|frame|step|seconds|date(_?time)?|"
+    r"time(_?(stamp|step|point|index|idx|id)s?)?(_(s|sec|ms|us|ns|utc))?",
+    "sensor": rf"(sensor|channel|variable|dim|dimension|signal|metric|tag|feature){_ID}",
+    "value": r"values?|reading|measurement",
+}
+_INDEX = r"unnamed_\d+|(row_?)?(index|idx)|row(_?(id|no|nr|num|number))?|level_0"
+_OTHER_ID = r".+_(id|idx)"
+_COUNTED_TIME = re.compile(r"((.*_)?(t|time|step|att)_?)?\d+")
+_DATE = r"\d{1,4}[-/.]\d\d?[-/.]\d{2,4}\b|\d\d?:\d\d"
+# Fewer steps than this can rise or stand still by chance.
+_EVIDENCE = 10
+
+
+@dataclass
+class Roles:
+    """The column that plays each part, if any. `time` may be a date and a time of day."""
+
+    label: str | None
+    case: str | None
+    group: str | None
+    time: list[str]
+    sensor: str | None
+    value: str | None
+
+    def columns(self) -> list[str]:
+        names = [getattr(self, role.name) for role in fields(self) if role.name != "time"]
+        return [name for name in names if name] + self.time
+
+
+def plain_name(name: str) -> str:
+    """`subject_id` for "Subject ID" or "subjectId", and `time` for "Time (s)"."""
+    name = re.sub(r"[(\[].*", "", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))
+    # T is a temperature far more often than a time.
+    return "T" if name.strip() == "T" else re.sub(r"[\W_]+", "_", name.lower()).strip("_")
+
+
+def _is_named(name: str, pattern: str) -> bool:
+    return bool(re.fullmatch(pattern, plain_name(name)))
+
+
+def find_columns(names: list[str], available: list[str], option: str) -> list[str]:
+    """The columns that these names or patterns, such as `acc_*`, stand for."""
+    found, exact = [], set(available)
+    for name in names:
+        matches = [name] if name in exact else [c for c in available if fnmatchcase(c, name)]
+        matches = matches or [c for c in available if c.casefold() == name.strip().casefold()]
+        if not matches:
+            raise InputError(f"{option}={quoted(name)} is none of {listing(available)}.")
+        found += matches
+    return list(dict.fromkeys(found))
+
+
+def assign_roles(table: pd.DataFrame, given: dict, sensors: list[str]) -> Roles:
+    """Take the roles `given` (False: there is none), and infer the others from column names."""
+    chosen = {}
+    for role, names in given.items():
+        if names is not None:
+            names = [names] if isinstance(names, str) else names or []
+            chosen[role] = find_columns(names, list(table), role)
+    taken = [name for names in chosen.values() for name in names]
+    if len(set(taken)) < len(taken):
+        raise InputError(f"One column is given two roles among {listing(taken)}.")
+    free = [name for name in table if name not in {*taken, *sensors}]
+    named = {role: [c for c in free if _is_named(c, _NAMES[role])] for role in _NAMES}
+
+    # A number that differs in every row counts rows, not cases.
+    named["case"] = [name for name in named["case"] if not table[name].is_unique]
+    named["time"] = named["time"] or [name for name in free if _holds_dates(table[name])]
+    if not named["label"] and not any(_is_named(name, "x|z") for name in table):
+        named["label"] = [name for name in free if name == "y"]
+    roles = named | chosen
+    if roles["sensor"] and roles["value"]:
+        # Beside a value, "unit" is what it is measured in.
+        roles["group"] = chosen.get("group", [c for c in named["group"] if plain_name(c) != "unit"])
+    elif chosen.get("sensor") or chosen.get("value"):
+        raise InputError("A long table needs both sensor=... and value=... to name a column.")
+    else:
+        roles["sensor"] = roles["value"] = []
+
+    if sorted(map(plain_name, roles["time"])) == ["date", "time"]:
+        roles["time"].sort(key=plain_name)
+    elif len(roles["time"]) > 1 and "time" not in chosen:
+        raise _ambiguous("time", roles["time"])
+    time = roles.pop("time")
+    for role, names in roles.items():
+        if len(names) > 1:
+            raise _ambiguous(role, names)
+    return Roles(time=time, **{role: next(iter(names), None) for role, names in roles.items()})
+
+
+def _ambiguous(role: str, names: list[str]) -> InputError:
+    return InputError(f"The {role} could be any of {listing(names)}. Give {role}=... to choose.")
+
+
+def _holds_dates(column: pd.Series) -> bool:
+    if not is_text(column):
+        return column.dtype.kind in "mM"
+    sample = column.iloc[:_EVIDENCE].dropna()
+    return len(sample) > 0 and bool(sample.str.match(_DATE).all())
+
+
+def candidate_sensors(table: pd.DataFrame, roles: Roles) -> list[str]:
+    """The columns that have no role, and whose names are not a label's, an id's or a time's."""
+    reserved = "|".join([_INDEX, *(_NAMES[role] for role in ("label", "case", "group", "time"))])
+    taken = roles.columns()
+    return [name for name in table if name not in taken and not _is_named(name, reserved)]
+
+
+def not_a_sensor(name: str, evidence: str, *options: str) -> InputError:
+    choices = " or ".join(f"{option}={quoted(name)}" for option in options)
+    return InputError(
+        f"The column {quoted(name)} {evidence}. Say what it is with {choices}, or leave it out "
+        f"with ignore={quoted(name)}. To name the sensors yourself, give sensors=..., "
+        "where '*' stands for every other column."
+    )
+
+
+def check_sensor(
+    name: str,
+    values: np.ndarray,
+    same_recording: np.ndarray,
+    times: np.ndarray | None,
+    labels: np.ndarray | None,
+) -> None:
+    """Refuse to guess about a column that behaves as a label, an id or a counter does.
+
+    Args:
+        values: (rows,), in order of recording and time.
+        same_recording: (rows - 1,), whether a row and the next belong to one recording.
+        times, labels: (rows,) numbers, if the table has such a column.
+    """
+    changes = np.diff(values)
+    steps = changes[same_recording]
+    whole = not (values % 1).any()
+    if whole and _is_named(name, _OTHER_ID):
+        raise not_a_sensor(name, "is named like an id", "case", "group")
+    if len(steps) < _EVIDENCE or not changes.any():
+        return
+    counts_rows = values[0] in (0, 1) and (steps == 1).all()
+    if counts_rows or (times is None and (steps > 0).all()):
+        raise not_a_sensor(name, "rises in every row, as a time or an index does", "time")
+    if not steps.any() and (whole or labels is None):
+        raise not_a_sensor(name, "never changes within a recording", "label", "group")
+    if not whole:
+        return
+    distinct, runs = len(np.unique(values)), np.count_nonzero(changes) + 1
+    if runs * _EVIDENCE <= len(values):
+        if labels is None or runs == distinct:
+            raise not_a_sensor(name, "holds whole numbers in long runs", "label", "case", "group")
+        if np.array_equal(changes != 0, np.diff(labels) != 0):
+            raise not_a_sensor(name, "changes exactly when the label does", "label")
+    if times is not None and distinct * _EVIDENCE <= len(values):
+        tied = same_recording & (np.diff(times) == 0)
+        if tied.mean() > 0.4 and changes[tied].all():
+            raise not_a_sensor(name, "tells apart the rows that share a time", "group", "case")
+
+
+def check_is_log(sensors: list[str], labels_flicker: bool) -> None:
+    """With no time and no case column, each row might be a whole series."""
+    counted = len(sensors) > 1 and all(_COUNTED_TIME.fullmatch(plain_name(s)) for s in sensors)
+    numbered = len(sensors) > 2 * _EVIDENCE and all(name[-1].isdecimal() for name in sensors)
+    if counted or numbered or labels_flicker:
+        raise InputError(
+            f"There is no time column, and {listing(sensors)} may be steps in time. Give "
+            'format="ucr" if each row is a label and then one series, or window=... if these '
+            "are the sensors of a log."
+        )

@@ -1,0 +1,100 @@
+"""A table's columns as numbers, however a spreadsheet spelt them."""
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from klink_fast.data.messages import quoted
+from klink_fast.data.series import MISSING
+from klink_fast.errors import InputError
+
+_NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
+_WITH_COMMA = r"^[-+]?[\d. ]*,\d+([eE][-+]?\d+)?$"
+_COMMA_EITHER_WAY = r"^[-+]?[1-9]\d{0,2},\d{3}$"
+_WITH_POINT = r"^[-+]?[\d, ]*\.\d+([eE][-+]?\d+)?$"
+_POINT_EITHER_WAY = r"^[-+]?[1-9]\d{0,2}\.\d{3}$"
+
+
+def is_text(column: pd.Series) -> bool:
+    return column.dtype.kind not in "biufmM"
+
+
+def decimal_mark(table: pd.DataFrame) -> str:
+    """Point or comma: the mark that is not always followed by three digits, as thousands are."""
+    texts = {
+        name: column.astype("string[pyarrow]") for name, column in table.items() if is_text(column)
+    }
+    doubt = None
+    for name, column in texts.items():
+        commas = column[column.str.contains(",", regex=False, na=False)]
+        commas = commas[commas.str.match(_WITH_COMMA)]
+        if not commas.str.match(_COMMA_EITHER_WAY).all():
+            return ","
+        if doubt is None and len(commas):
+            doubt = f"{place(commas, 0)} has {quoted(commas.iloc[0])} in {quoted(name)}"
+    if doubt and not any(
+        (column.str.match(_WITH_POINT) & ~column.str.match(_POINT_EITHER_WAY)).any()
+        for column in texts.values()
+    ):
+        raise InputError(
+            f'{doubt}. Give decimal="," if that is a decimal comma, '
+            'or decimal="." if it marks thousands.'
+        )
+    return "."
+
+
+def parse_numbers(column: pd.Series, decimal: str) -> tuple[np.ndarray, np.ndarray]:
+    """Float64 values, NaN if missing or no number; and whether each cell is no number."""
+    if not is_text(column):
+        unreadable = np.full(len(column), column.dtype.kind in "mM")
+        if unreadable.any():
+            return np.full(len(column), np.nan), unreadable
+        return column.to_numpy(float, na_value=np.nan), unreadable
+    cells = pa.array(column.astype("string[pyarrow]"))
+    cells = pc.if_else(pc.is_in(cells, pa.array(MISSING)), None, cells)
+    if decimal == ".":
+        try:
+            return _floats(cells), np.zeros(len(column), bool)
+        except pa.ArrowInvalid:
+            pass
+    cells = _plain_spelling(cells, decimal)
+    readable = pc.match_substring_regex(cells, _NUMBER)
+    unreadable = pc.invert(readable).fill_null(False).to_numpy(zero_copy_only=False)
+    return _floats(pc.if_else(readable, cells, None)), unreadable
+
+
+def _floats(cells: pa.Array) -> np.ndarray:
+    return cells.cast(pa.float64()).to_numpy(zero_copy_only=False)
+
+
+def _plain_spelling(cells: pa.Array, decimal: str) -> pa.Array:
+    cells = pc.replace_substring(cells, "−", "-")
+    for word, digit in (("true", "1"), ("false", "0")):
+        cells = pc.replace_substring_regex(cells, f"(?i)^{word}$", digit)
+    marks = "[{}'’ \u00a0\u202f]".format("," if decimal == "." else ".")
+    grouped = pc.match_substring_regex(
+        cells, rf"^[-+]?[1-9]\d{{0,2}}({marks}\d{{3}})+([{decimal}]\d*)?$"
+    )
+    cells = pc.if_else(grouped, pc.replace_substring_regex(cells, marks, ""), cells)
+    if decimal == ",":
+        # A point that is left marks neither thousands nor decimals, so it must not parse.
+        cells = pc.replace_substring(pc.replace_substring(cells, ".", "?"), ",", ".")
+    return cells
+
+
+def readings(column: pd.Series, decimal: str, dtype: type = np.float32) -> np.ndarray:
+    """The column's values, each of them finite or missing."""
+    values, unreadable = parse_numbers(column, decimal)
+    if (bad := np.flatnonzero(unreadable | (np.abs(values) > np.finfo(np.float32).max))).size:
+        raise InputError(
+            f"{place(column, bad[0])} has {quoted(column.iloc[bad[0]])} in {quoted(column.name)}, "
+            f"where a finite number with the decimal mark {decimal!r} should be. "
+            "Mend the cell, or empty it if the value is missing."
+        )
+    return values.astype(dtype)
+
+
+def place(rows: pd.Series | pd.DataFrame, position: int) -> str:
+    """Such as "Line 7": tables are indexed by where each row stands in their source."""
+    return f"{rows.index.name} {rows.index[position]}"

@@ -1,0 +1,55 @@
+"""The UCR archive's text files: each line is a label and then one series."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from klink_fast.data.dataset import Dataset
+from klink_fast.data.files import content_lines
+from klink_fast.data.labels import is_continuous
+from klink_fast.data.series import MISSING, SeriesParser, without_padding
+from klink_fast.errors import InputError
+
+_NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
+
+
+def _cells(line: str) -> list[str]:
+    delimiter = next((mark for mark in "\t;," if mark in line), None)
+    return [cell.strip().strip('"') for cell in line.split(delimiter)]
+
+
+def _are_readings(cells: list[str]) -> bool:
+    return any(cells) and all(cell in MISSING or _NUMBER.fullmatch(cell) for cell in cells)
+
+
+def starts_with_a_case(path: Path, encoding: str | None) -> bool:
+    """Whether the first line is a class and readings, and so neither a header nor a log's row."""
+    _, line = next(content_lines(path, encoding), (0, "?"))
+    label, *cells = _cells(line)
+    return _are_readings(cells) and not is_continuous(np.array([label], object))
+
+
+def _is_header(cells: list[str]) -> bool:
+    counting = [str(step) for step in range(len(cells))]
+    if cells[1:] in (counting[1:], counting[:-1]):
+        return cells[0].lower() in ("label", "class", "target", "y")
+    return not any(_NUMBER.fullmatch(cell) for cell in cells[1:])
+
+
+def read_ucr(path: Path, *, encoding: str | None = None) -> Dataset:
+    parser, labels = SeriesParser(), []
+    for position, (number, line) in enumerate(content_lines(path, encoding)):
+        cells = _cells(line)
+        if not any(cells) or (position == 0 and _is_header(cells)):
+            continue
+        label, *steps = cells
+        series = ",".join(steps)
+        if not steps or ":" in series or series.count(",") != len(steps) - 1:
+            raise InputError(
+                f"Line {number} should be a label and then numbers with decimal points."
+            )
+        labels.append(label)
+        parser.add(number, series)
+    X, y = without_padding(parser.finish()), np.array(labels, object)
+    return Dataset(X, y, continuous=is_continuous(y))
