@@ -44,7 +44,7 @@ class LanguageModel:
                 f"The language model {name!r} cannot be loaded: {hub_fault or _first_line(error)}. "
                 "text_encoder must name a Hugging Face text model, or a folder that holds one, "
                 "with safetensors weights and no code of its own. With no network, bring the "
-                "prompts' features along: see export_cache and import_cache in klink_fast.knowledge."
+                "prompts' features along: see klink_fast.knowledge.export_cache."
             ) from error
         self.model.to(device).eval()
 

@@ -103,7 +103,7 @@ class KLink(nn.Module):
         progress: bool = True,
         backend: str = "auto",
     ) -> "KLink":
-        """K-Link with the knowledge that fits `backbone`; see `build_knowledge` for the arguments."""
+        """K-Link with knowledge built to fit `backbone`. The arguments are `build_knowledge`'s."""
         settings, knowledge = Alignment.of(alignment), None
         if settings.active:
             slots, sensors, _ = feature_shape(backbone, example)

@@ -46,16 +46,17 @@ def edge_mse(
     shape = leading_shape(**shapes)
 
     rows, width = z.shape[-2], max(z.shape[-1], k.shape[-1])
-    wide = rows > max(FEW_ROWS, 2 * width)
     obstacle = f"the kernels take widths up to {KERNEL_WIDTH}" if width > KERNEL_WIDTH else ""
-    if use_triton(backend, k, pays=wide, obstacle=obstacle):
-        dtype, layout = compute_dtype(k), layout_for(shape, k)
+    if use_triton(backend, k, pays=rows > max(FEW_ROWS, width), obstacle=obstacle):
+        dtype = torch.bfloat16 if compute_dtype(k) == torch.bfloat16 else torch.float32
+        layout = layout_for(shape, k)
         z, k = layout.fold(z.to(dtype), z.shape[-2:]), layout.fold_keys(k.to(dtype))
         offset = None if offset is None else layout.fold(offset.float())
         return layout.unfold(_fused(z, k, offset)[0])
 
     dtype = sum_dtype(k.dtype)
-    if wide:
+    # Below this the edges are quicker, and about as large as the float64 copies of z.
+    if rows > max(FEW_ROWS, 5 * width):
         return _from_grams(z, k, offset).to(dtype)
     with without_autocast(z):
         return _Direct.apply(z.to(dtype), k.to(dtype), None if offset is None else offset.to(dtype))

@@ -21,7 +21,6 @@ from klink_fast.ops.batching import (
     leading_shape,
     without_autocast,
 )
-from klink_fast.reference import losses
 
 KERNEL_WIDTH = 128
 # Logits held at once by the PyTorch path: what fits a CPU's cache, and what keeps a GPU busy.
@@ -58,16 +57,12 @@ def info_nce(
     obstacle = f"the kernels take widths up to {KERNEL_WIDTH}" if width > KERNEL_WIDTH else ""
     triton = use_triton(backend, k, pays=rows > FEW_ROWS, obstacle=obstacle)
     dtype = compute_dtype(k) if triton else sum_dtype(k.dtype)
-    q, k = q.to(dtype), k.to(dtype)
+    layout = layout_for(shape, k)
+    q, k = layout.fold(q.to(dtype), (rows, width)), layout.fold_keys(k.to(dtype))
+    if triton or rows > FEW_ROWS:
+        return layout.unfold(_tiled(q, k, groups, tau, exclude_positive, triton)[0])
     with without_autocast(q):
-        if triton or rows > FEW_ROWS:
-            layout = layout_for(shape, k)
-            q, k = layout.fold(q, (rows, width)), layout.fold_keys(k)
-            return layout.unfold(_tiled(q, k, groups, tau, exclude_positive, triton)[0])
-        if exclude_positive or groups is not None:
-            return losses.info_nce(q, k, tau, exclude_positive, groups)
-        logits = torch.einsum("...id,...jd->...ij", q, k / tau)
-        return -logits.log_softmax(-1).diagonal(dim1=-2, dim2=-1).mean(-1)
+        return layout.unfold(_Direct.apply(q, k, groups, tau, exclude_positive))
 
 
 def _check(q: Tensor, k: Tensor, tau: float, groups: Tensor | None) -> None:
@@ -82,8 +77,51 @@ def _check(q: Tensor, k: Tensor, tau: float, groups: Tensor | None) -> None:
         check_same_device(q=q, groups=groups)
         if groups.shape != q.shape[-2:-1]:
             raise InputError(
-                f"groups has shape {tuple(groups.shape)}, but must be ({q.shape[-2]},): one per row."
+                f"groups has shape {tuple(groups.shape)}, but must be ({q.shape[-2]},), like N."
             )
+
+
+class _Direct(torch.autograd.Function):
+    """The definition, for few rows.
+
+    The logits are (slots, keys, cases, queries), as a softmax over a short last axis is slow.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, groups: Tensor | None, tau: float, exclude_positive: bool
+    ) -> Tensor:
+        cases, slots, rows, _ = q.shape
+        queries, keys = _by_slot(q), k / tau
+        logits = keys.bmm(queries.mT).view(slots, rows, cases, rows)
+        own = logits.diagonal(dim1=1, dim2=3)
+        if groups is not None:
+            hidden = groups[:, None] == groups
+            hidden.diagonal().copy_(~hidden.all(0) & exclude_positive)
+            positive = own.clone()
+            logits.masked_fill_(hidden[:, None], -torch.inf)
+        elif exclude_positive:
+            positive = own.clone()
+            if rows > 1:
+                own.fill_(-torch.inf)
+        log_shares = logits.log_softmax(1)
+        ctx.tau = tau
+        ctx.save_for_backward(queries, keys, log_shares)
+        if exclude_positive:
+            return (logits.amax(1) - positive - log_shares.amax(1)).transpose(0, 1).mean(2)
+        return -log_shares.diagonal(dim1=1, dim2=3).transpose(0, 1).mean(2)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        queries, keys, log_shares = ctx.saved_tensors
+        _, rows, cases, _ = log_shares.shape
+        pull = log_shares.exp()
+        pull.diagonal(dim1=1, dim2=3).sub_(1)
+        pull = pull.mul_(grad.T[:, None, :, None] / rows).flatten(2)
+        with without_autocast(keys):
+            grad_q = pull.mT.bmm(keys).unflatten(1, (cases, rows)).transpose(0, 1)
+            return grad_q, pull.bmm(queries) / ctx.tau, None, None, None
 
 
 def _chunks(
