@@ -1,1 +1,42 @@
-"""The command line."""
+"""The `klink-fast` command: arguments in, text out.
+
+A command imports torch, NumPy and the rest inside its function, so that `--help` is instant.
+"""
+
+from collections.abc import Sequence
+
+import typer
+
+from klink_fast import __version__
+from klink_fast.cli import demo, doctor, predict, prompts, todynet, train
+from klink_fast.cli.console import reporting_errors
+
+# Every command, in the order of --help. Its name is its function's, with hyphens.
+COMMANDS = (
+    demo.demo,
+    train.train,
+    predict.predict,
+    predict.evaluate,
+    predict.export,
+    todynet.todynet,
+    prompts.export_prompts,
+    prompts.import_prompts,
+    doctor.doctor,
+)
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for _command in COMMANDS:
+    app.command()(reporting_errors(_command))
+
+
+@app.callback(invoke_without_command=True)
+def _root(version: bool = typer.Option(False, "--version", help="Print the version.")) -> None:
+    """TodyNet and K-Link: graph networks for multivariate time series."""
+    if version:
+        typer.echo(f"klink-fast {__version__}")
+        raise typer.Exit
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command line, by default this process's, and exit with its status."""
+    app(arguments, prog_name="klink-fast")
