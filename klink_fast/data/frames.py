@@ -97,7 +97,7 @@ def _parse(body: str, delimiter: str, names: list[str], skipped: int) -> pd.Data
             pa.py_buffer(body.encode()),
             arrow_csv.ReadOptions(column_names=keys, use_threads=False, block_size=_BLOCK_BYTES),
             arrow_csv.ParseOptions(
-                delimiter,
+                delimiter=delimiter,
                 newlines_in_values=True,
                 ignore_empty_lines=False,
                 invalid_row_handler=on_uneven_row,

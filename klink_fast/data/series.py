@@ -90,7 +90,9 @@ class SeriesParser:
             self._flush()
         counts = [len(lengths) for lengths in self._lengths]
         # A header can be wrong too, so it has one vote, which settles a tie.
-        ((sensors, _),) = Counter([declared_sensors or counts[0], *counts]).most_common(1)
+        ((sensors, _),) = Counter(
+            [declared_sensors, *counts] if declared_sensors else counts
+        ).most_common(1)
         for line, count in zip(self._lines, counts, strict=True):
             if count != sensors:
                 raise InputError(f"Line {line} has {count} sensors, but should have {sensors}.")
