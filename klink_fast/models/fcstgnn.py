@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from klink_fast.nn.patch_encoder import encode_patches
+from klink_fast.nn.window_graph import graph_blocks
 from klink_fast.ops.backends import check_backend
 from klink_fast.reference import fcstgnn as reference
 
@@ -84,6 +86,16 @@ class FCSTGNN(reference.FCSTGNN):
             dropout=dropout,
         )
         self.backend = backend
+
+    def encode(self, patches: Tensor) -> Tensor:
+        """(patches, patch length) -> (patches, 2·hidden)."""
+        blocks = list(self.encoder)
+        return encode_patches(patches, blocks, self.projection, self.projection_norm, self.backend)
+
+    def relate(self, v: Tensor) -> list[Tensor]:
+        """(cases, slots, sensors, 2·hidden) -> each block's (cases, windows, sensors, hidden)."""
+        blocks: list[Any] = list(self.blocks)
+        return graph_blocks(v, blocks, self.backend)
 
     @torch.no_grad()
     def graph(self, x: Tensor) -> Tensor:
