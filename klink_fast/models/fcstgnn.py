@@ -30,7 +30,7 @@ PAPER_SETTINGS = {
 
 
 class FCSTGNN(reference.FCSTGNN):
-    """FC-STGNN (Wang et al., AAAI 2024), whose memory grows linearly with the sensors.
+    """FC-STGNN, whose memory grows linearly with the sensors.
 
     Sizes left at None follow from the data's shape; `settings` holds every keyword as resolved.
 

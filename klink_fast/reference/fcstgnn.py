@@ -1,4 +1,4 @@
-"""FC-STGNN (Wang et al., AAAI 2024) in plain PyTorch."""
+"""FC-STGNN in plain PyTorch."""
 
 import math
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from klink_fast.errors import InputError
 from klink_fast.reference.patches import (
     check_choice,
+    check_fractions,
     check_sizes,
     convolution_block,
     cut_into_patches,
@@ -157,6 +158,7 @@ class FCSTGNN(nn.Module):
         super().__init__()
         check_sizes(num_sensors=num_sensors, length=length, num_outputs=num_outputs)
         check_choice("pooling", pooling, ("mean", "max"))
+        check_fractions(decay=decay, encoder_dropout=encoder_dropout, dropout=dropout)
         _check_windows(windows)
         given = {
             "patch_length": patch_length,
@@ -234,12 +236,16 @@ class FCSTGNN(nn.Module):
         return self.forward_with_features(x)[0]
 
 
-def _check_windows(windows: Sequence[Sequence[int]]) -> None:
-    pairs = [pair for pair in windows if isinstance(pair, Sequence) and len(pair) == 2]
-    if not pairs or len(pairs) < len(windows) or any(stride > size for size, stride in pairs):
+def _check_windows(windows: Any) -> None:
+    pairs = windows if isinstance(windows, Sequence) else ()
+    if not pairs or not all(isinstance(pair, Sequence) and len(pair) == 2 for pair in pairs):
         raise InputError(
-            f"windows is {windows!r}, but must list (size, stride) pairs such as ((2, 1), (2, 2)), "
-            "with no stride above its size, which would skip readings."
+            f"windows is {windows!r}, but must list (size, stride) pairs, as in ((2, 1), (2, 2))."
         )
     for size, stride in pairs:
         check_sizes(**{"A window's size": size, "A window's stride": stride})
+        if stride > size:
+            raise InputError(
+                f"windows has the size {size} with the stride {stride}, which would skip readings; "
+                "a stride may be the size at most."
+            )

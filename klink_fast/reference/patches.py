@@ -1,7 +1,7 @@
 """What the patch-based backbones share: their checks, their patches and their encoders' block."""
 
-from collections.abc import Iterable
-from numbers import Integral
+from collections.abc import Iterable, Sequence
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -15,6 +15,21 @@ def check_sizes(**sizes: Any) -> None:
     for name, size in sizes.items():
         if not isinstance(size, Integral) or int(size) < 1:
             raise InputError(f"{name} is {size!r}, but must be a positive whole number.")
+
+
+def check_fractions(**fractions: Any) -> None:
+    """Refuse, by name, a rate that is not a number from 0 to 1."""
+    for name, fraction in fractions.items():
+        if not isinstance(fraction, Real) or not 0 <= float(fraction) <= 1:
+            raise InputError(f"{name} is {fraction!r}, but must be a number from 0 to 1.")
+
+
+def check_counts(name: str, counts: Any) -> None:
+    """Refuse anything but a list of one or more positive whole numbers."""
+    if not isinstance(counts, Sequence) or not counts:
+        raise InputError(f"{name} is {counts!r}, but must list one or more numbers of nodes.")
+    for count in counts:
+        check_sizes(**{f"An entry of {name}": count})
 
 
 def check_choice(name: str, given: str, choices: tuple[str, ...]) -> None:
