@@ -1,6 +1,9 @@
 """The choice, call by call, between an op's Triton kernels and its PyTorch path."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +17,11 @@ def check_backend(backend: str, fast: str = "triton") -> None:
     """Refuse a backend name other than "auto", "torch" and the op's own fast one."""
     if backend not in ("auto", "torch", fast):
         raise InputError(f"backend is {backend!r}, but must be 'auto', 'torch' or {fast!r}.")
+
+
+def constant_when_compiled(function: Any) -> None:
+    """`torch.compiler.assume_constant_result`, less the second that its imports take."""
+    function._dynamo_marked_constant = True
 
 
 @functools.cache
@@ -34,12 +42,14 @@ def _device_obstacle(device: torch.device) -> str:
     return ""
 
 
-@torch.compiler.assume_constant_result
 def triton_obstacle(device: torch.device, dtype: torch.dtype = torch.float32) -> str:
     """Why the Triton kernels cannot take such tensors, or "" if they can."""
     if dtype not in KERNEL_DTYPES:
         return f"the kernels take float32, bfloat16 and float16, and the dtype is {dtype}"
     return _device_obstacle(device)
+
+
+constant_when_compiled(triton_obstacle)
 
 
 def use_triton(backend: str, like: Tensor, *, pays: bool = True, obstacle: str = "") -> bool:
@@ -82,3 +92,22 @@ def check_same_device(**tensors: Tensor) -> None:
     if len({tensor.device for tensor in tensors.values()}) > 1:
         places = ", ".join(f"{name} is on {tensor.device}" for name, tensor in tensors.items())
         raise InputError(f"The arguments must share a device, but {places}.")
+
+
+_replays = 0
+
+
+@contextlib.contextmanager
+def replayed() -> Iterator[None]:
+    """Say that the calls inside warm up or record a CUDA graph, where launches cost little."""
+    global _replays
+    _replays += 1
+    try:
+        yield
+    finally:
+        _replays -= 1
+
+
+def launches_are_cheap() -> bool:
+    """Whether many small kernels may beat a few: inside `replayed`, or under `torch.compile`."""
+    return torch.compiler.is_compiling() or _replays > 0

@@ -1,0 +1,202 @@
+"""The linear part of a TodyNet layer, with the nodes mixed before the channels are widened.
+
+Maps of the nodes and maps of the channels commute inside a slot, so message passing runs on the
+input's channels, each slot's map folds into the filters, and the pooling may go first as well. Only
+the seams, the few steps whose pooling window crosses a slot's end, need the written order. See
+docs/reordering.md.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from klink_fast.ops.convolution import Route, convolve_channels, convolve_nodes
+from klink_fast.ops.dygin import Mixing, aggregate
+from klink_fast.reference.todynet_layer import Layer
+
+# The multiply-adds that pooling first must save, to be worth the seams' many small steps.
+_WORTH_SEAMS = {"cpu": 10**8, "cuda": 10**10}
+
+
+class _Folded(NamedTuple):
+    """Everything between the messages and the pooling, as one convolution for each slot.
+
+    Attributes:
+        filters: (slots, out, kernel, in).
+        bias: (slots, terms, out), and
+        gain: (slots, terms, nodes); the products of their terms sum to the bias of each node.
+    """
+
+    filters: Tensor
+    bias: Tensor
+    gain: Tensor
+
+
+def _fold(x: Tensor, mix: Mixing | None, layer: Layer) -> _Folded:
+    filters = layer.filters.mT
+    if mix is None or layer.slot_maps is None:
+        return _Folded(filters[None], layer.bias[None, None], layer.bias.new_ones(1, 1, x.shape[3]))
+    filters = (layer.slot_maps @ filters.flatten(1)).unflatten(2, filters.shape[1:])
+    bias, gain = (layer.slot_maps @ layer.bias)[:, None], mix.gain()[:, None].to(filters.dtype)
+    if layer.slot_bias is not None:
+        bias = torch.cat([bias, layer.slot_bias.expand_as(bias)], 1)
+        gain = torch.cat([gain, torch.ones_like(gain)], 1)
+    return _Folded(filters, bias, gain)
+
+
+def _thin(inputs: int, width: int) -> bool:
+    """Whether the seams cost less from each tap's product with the input than in written order."""
+    return 4 * inputs < width
+
+
+def pools_first(x: Tensor, slots: int, layer: Layer) -> bool:
+    """Whether pooling before the channels widen is the cheaper order for these shapes."""
+    cases, length, _, nodes = x.shape
+    width, inputs, kernel = layer.filters.shape
+    steps, seam = length // slots, kernel - 1
+    if layer.taps is None or not 0 < seam < steps:
+        return False
+    clusters = len(layer.taps)
+    last = steps * nodes * width * (inputs + clusters)
+    first = inputs * clusters * (steps * nodes + (steps - seam) * width)
+    if _thin(inputs, width):
+        first += 4 * seam * inputs * nodes * clusters
+    else:
+        first += seam * width * nodes * (2 * inputs + clusters * (slots + 1) // slots)
+    saved = cases * slots * kernel * (last - first)
+    return 5 * first < 4 * last and saved > _WORTH_SEAMS.get(x.device.type, 0)
+
+
+def _ends(windows: Tensor, steps: int) -> Tensor:
+    """The first `steps` of each slot, then the last, joined along the cases."""
+    return torch.cat([windows[:, :, :steps].mT, windows[:, :, -steps:].mT]).mT
+
+
+class _Ends(torch.autograd.Function):
+    """The windows and their `_ends`, whose gradient is added in place, not as full-size zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, windows: Tensor, steps: int) -> tuple[Tensor, Tensor]:
+        return windows.view_as(windows), _ends(windows, steps)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, grad_ends: Tensor) -> tuple[Tensor, None]:
+        # The one reader of the windows is the pooling, so `grad` is a fresh tensor of its own.
+        heads, tails = grad_ends.chunk(2)
+        grad[:, :, : heads.shape[2]] += heads
+        grad[:, :, -tails.shape[2] :] += tails
+        return grad, None
+
+
+def _around_seams(ends: Tensor) -> Tensor:
+    """`_ends` as (cases, slots + 1, 2·steps, ·, ·): a slot's last steps, then the next's first."""
+    if ends.stride(3) == 1 and ends.stride(4) != 1:
+        return _around_seams(ends.mT).mT
+    heads, tails = ends.chunk(2)
+    return torch.cat([F.pad(tails, (0,) * 6 + (1, 0)), F.pad(heads, (0,) * 6 + (0, 1))], 2)
+
+
+def _reach(kernel: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The step, of those around a seam, that each output reads with each tap: (seam, 1, kernel).
+
+    Also whether that step is on each side, (seam, 2, kernel): the earlier slot, then the later.
+    """
+    taps = torch.arange(kernel, device=device)
+    step = taps[:-1, None, None] + taps
+    return step, torch.cat([step < kernel - 1, step >= kernel - 1], 1)
+
+
+def _on_each_side(per_slot: Tensor) -> Tensor:
+    """(slots, ...) as (slots + 1, 2, ...): the slots before and after each seam, or zeros."""
+    padded = F.pad(per_slot, (0, 0) * (per_slot.ndim - 1) + (1, 1))
+    return torch.stack([padded[:-1], padded[1:]], 1)
+
+
+def _thin_seams(ends: Tensor, filters: Tensor, taps: Tensor, route: Route) -> Tensor:
+    """The seams from each tap's product with the few input channels, summed for each side."""
+    clusters, kernel, _ = taps.shape
+    products = F.linear(_around_seams(ends), taps.flatten(0, 1)).unflatten(4, (clusters, kernel))
+    step, sides = _reach(kernel, ends.device)
+    # The later slot's window starts again, a kernel's overlap after the earlier one's ends.
+    start = step + sides[:, 1:] * (kernel - 1)
+    read = start[:, :, None] + torch.arange(kernel, device=ends.device)[:, None]
+    places = torch.arange(products.shape[2], device=ends.device)[:, None]
+    select = (read[:, :, :, None] == places) & sides[:, :, None, None]
+    features = torch.einsum("esitj,bgtcmj->bgesicm", select.to(ends.dtype), products)
+    weight = _on_each_side(filters).transpose(1, 2).flatten(2)[:, :, None]
+    return convolve_channels(features.flatten(3, 5).contiguous(), weight, route)
+
+
+def _pool_first(
+    windows: Tensor, folded: _Folded, taps: Tensor, offset: Tensor, route: Route, rectify: bool
+) -> Tensor:
+    filters = folded.filters.to(windows.dtype)
+    _, width, kernel, inputs = filters.shape
+    if torch.compiler.is_compiling():
+        ends = _ends(windows, 2 * (kernel - 1))
+    else:
+        windows, ends = _Ends.apply(windows, 2 * (kernel - 1))
+    if _thin(inputs, width):
+        seams = _thin_seams(ends, filters, taps, route)
+    else:
+        seams = convolve_nodes(_around_seams(convolve_channels(ends, filters, route)), taps, route)
+
+    # The bias is the same for every case: each tap's image of the gain, summed on its side.
+    images = F.linear(folded.gain.to(taps.dtype), taps.flatten(0, 1)).to(folded.bias.dtype)
+    images = images.unflatten(2, (-1, kernel))
+    interior = folded.bias.mT @ images.sum(3) + offset
+    sides = _reach(kernel, windows.device)[1].to(images.dtype)
+    sums = torch.einsum("esj,gsrmj->gesrm", sides, _on_each_side(images)).flatten(2, 3)
+    field = _on_each_side(folded.bias).flatten(1, 2).mT[:, None] @ sums + offset
+    seams = seams + field.to(seams.dtype)
+    pooled = convolve_nodes(windows, taps, route)
+    return convolve_channels(pooled, filters, route, interior, seams, rectify)
+
+
+def convolve_and_pool(
+    x: Tensor, mix: Mixing | None, layer: Layer, route: Route, norm: tuple[Tensor, Tensor] | None
+) -> tuple[Tensor, bool]:
+    """The reference's `convolve_and_pool`, on (cases, time, channels, padded nodes).
+
+    Args:
+        x: the layer's input, in the dtype to compute in.
+        mix: the message passing; None without a graph.
+        layer: the weights.
+        route: the backend and the layout.
+        norm: BatchNorm's fixed scale and shift, to fold into the weights where the order allows.
+
+    Returns:
+        The output, and whether `norm` and ReLU have been applied to it.
+    """
+    if mix is None:
+        windows = F.pad(x, (0, 0, 0, 0, *layer.padding))[:, None]
+    else:
+        mix = mix.padded(x.shape[3])
+        windows = aggregate(x, mix, layer.padding, route.triton)
+    folded, first = _fold(x, mix, layer), pools_first(x, windows.shape[1], layer)
+    norm = norm if first or layer.taps is None else None
+    taps, offset = None, folded.bias.new_zeros(())
+    if layer.taps is not None and layer.pool_bias is not None:
+        clusters, nodes, _ = layer.taps.shape
+        extra = route.padded(clusters) - clusters
+        taps = layer.taps.mT.to(x.dtype, memory_format=torch.contiguous_format).contiguous()
+        offset = layer.pool_bias
+        if extra or nodes < x.shape[3]:
+            taps = F.pad(taps, (0, x.shape[3] - nodes, 0, 0, 0, extra))
+            offset = F.pad(offset, (0, extra))
+    if norm is not None:
+        scale, shift = (part.to(folded.bias.dtype) for part in norm)
+        folded = _Folded(folded.filters * scale[:, None, None], folded.bias * scale, folded.gain)
+        offset = offset * scale[:, None] + shift[:, None]
+
+    rectify = norm is not None
+    if taps is not None and first:
+        return _pool_first(windows, folded, taps, offset, route, rectify).flatten(1, 2), rectify
+    bias = folded.bias.mT @ folded.gain
+    bias = bias + offset if rectify else bias
+    out = convolve_channels(windows, folded.filters.to(x.dtype), route, bias, rectify=rectify)
+    if taps is not None:
+        out = convolve_nodes(out.flatten(1, 2)[:, None], taps, route, offset, layer.padding)
+    return out.flatten(1, 2), rectify

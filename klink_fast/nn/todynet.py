@@ -1,0 +1,107 @@
+"""TodyNet's stack of layers, behind both `models.TodyNet` and `dropin.GNNStack`."""
+
+import contextlib
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from klink_fast.nn import reordered
+from klink_fast.nn.activation import activate, finish_layer, is_relu
+from klink_fast.nn.norm import scale_and_shift, uses_batch_statistics
+from klink_fast.ops.backends import compute_dtype, launches_are_cheap, use_triton
+from klink_fast.ops.convolution import Route
+from klink_fast.ops.dygin import mixing
+from klink_fast.ops.pooling import pool_graph
+from klink_fast.reference import todynet_layer as reference
+from klink_fast.reference.graph import FactoredGraph
+from klink_fast.reference.todynet_layer import Layer
+
+Adjacency = Tensor | FactoredGraph | None
+
+# The multiply-adds, as written, below which folding the weights and the extra launches cost more
+# than reordering saves.
+_WORTH_REORDERING = {"cpu": 10**9, "cuda": 2 * 10**11, "replayed": 5 * 10**8}
+# From this many sensors on, padding the nodes to a multiple of 16 wastes little.
+_WIDE = 256
+
+
+def reordering_pays(x: Tensor, layers: list[Layer], backend: str) -> bool:
+    """Whether (cases, sensors, time) is large enough for the reordered layers to be faster."""
+    if any(sum(layer.padding) != layer.filters.shape[2] - 1 for layer in layers):
+        return False  # The series shrinks, so there are no slots to reorder within.
+    if backend == "triton":
+        return True
+    if torch.compiler.is_exporting():
+        return False
+    cases, nodes, length = x.shape
+    work = 0
+    for layer in layers:
+        width, inputs, kernel = layer.filters.shape
+        clusters = nodes if layer.taps is None else len(layer.taps)
+        work += nodes * width * (kernel * (inputs + clusters) + width + nodes)
+        nodes = clusters
+    kind = ("replayed" if launches_are_cheap() else "cuda") if x.is_cuda else "cpu"
+    return cases * length * work > _WORTH_REORDERING[kind]
+
+
+def runs_kernels(x: Tensor, backend: str) -> bool:
+    """Whether the reordered layers take Triton for this input."""
+    return use_triton(backend, x.new_empty(0, dtype=compute_dtype(x)))
+
+
+def _pool(adj: Adjacency, layer: Layer, backend: str) -> tuple[Adjacency, Tensor | None]:
+    """The next layer's graph, and its row sums where they come with it."""
+    if adj is None or layer.taps is None:
+        return adj, None
+    if layer.tap_mix is None:
+        return None, None
+    return pool_graph(layer.taps, layer.tap_mix, adj, "torch" if backend == "torch" else "auto")
+
+
+def _as_written(x: Tensor, adj: Adjacency, layers: list[Layer], backend: str) -> Tensor:
+    x = x[:, None]
+    adj = adj.dense() if isinstance(adj, FactoredGraph) else adj
+    for layer in layers:
+        assert not isinstance(adj, FactoredGraph)
+        x = activate(reference.convolve_and_pool(x, adj, layer), layer)
+        adj, _ = _pool(adj, layer, backend)
+    return x.mean((2, 3))
+
+
+def _reordered(x: Tensor, adj: Adjacency, layers: list[Layer], backend: str) -> Tensor:
+    nodes, sums = x.shape[1], None
+    route = Route(runs_kernels(x, backend), nodes >= _WIDE)
+    x = F.pad(x.mT.to(compute_dtype(x)), (0, route.padded(nodes) - nodes)).contiguous()[:, :, None]
+    # The activations have their dtype now, and the small sums of weights should keep theirs.
+    autocast = torch.is_autocast_enabled(x.device.type)
+    with torch.autocast(x.device.type, enabled=False) if autocast else contextlib.nullcontext():
+        for depth, layer in enumerate(layers):
+            last = depth == len(layers) - 1
+            fixed = is_relu(layer) and not (layer.dropout or uses_batch_statistics(layer.norm))
+            norm = scale_and_shift(layer.norm, None) if fixed else None
+            mix = None if adj is None else mixing(adj, layer.eps, sums)
+            x, finished = reordered.convolve_and_pool(x, mix, layer, route, norm)
+            nodes = nodes if layer.taps is None else len(layer.taps)
+            if not finished:
+                x = finish_layer(x, nodes, layer, last, route.triton)
+            elif last:
+                x = x[..., :nodes].mean((1, 3))
+            adj, sums = _pool(adj, layer, backend)
+    return x
+
+
+def embed(x: Tensor, adj: Adjacency, layers: list[Layer], backend: str) -> Tensor:
+    """The mean of the last layer's output.
+
+    Args:
+        x: (cases, sensors, time), padded so that the slots divide the time.
+        adj: the first layer's graph, (slots, sensors, sensors) or its factors; None for no graph.
+        layers: the weights.
+        backend: "auto", "torch" or "triton".
+
+    Returns:
+        (cases, last width).
+    """
+    stack = _reordered if reordering_pays(x, layers, backend) else _as_written
+    return stack(x, adj, layers, backend)

@@ -1,0 +1,197 @@
+"""`models.TodyNet` against the reference, on every route that an input can take."""
+
+import copy
+
+import pytest
+import scipy.sparse
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from klink_fast.errors import InputError
+from klink_fast.models.todynet import TodyNet
+from klink_fast.reference import todynet as reference
+from tests.support import DEVICE, assert_close
+
+SMALL = {"widths": (6, 8, 5), "kernel_sizes": (5, 3, 3), "slots": 3, "dropout": 0.0}
+
+
+def twins(sensors, backend="auto", **options):
+    """The fast model and the float64 reference, with the same weights, none at a special value."""
+    options = SMALL | options
+    plain = reference.TodyNet(sensors, 1, 3, **options)
+    for name, value in plain.state_dict().items():
+        if "norm" in name and value.is_floating_point():
+            value.uniform_(0.5, 1.5) if name.endswith(("var", "weight")) else value.normal_(0, 0.3)
+        elif name.endswith(("eps", "slot_bias")):
+            value.normal_(0, 0.3)
+    fast = TodyNet(sensors, 1, 3, backend=backend, **options)
+    fast.load_state_dict(plain.state_dict())
+    return fast.to(DEVICE), plain.to(DEVICE, torch.float64)
+
+
+def everything(model, x, training=True):
+    """The output, every gradient and every buffer after one pass."""
+    x = x.to(model.head.weight).requires_grad_()
+    out = model.train(training)(x)
+    model.zero_grad()
+    out.backward(torch.linspace(-1, 2, out.numel()).view_as(out).to(out))
+    grads = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+    return {"out": out, "x": x.grad, **grads, **dict(model.named_buffers())}
+
+
+def assert_same(fast, plain, x, tolerance, training=True):
+    got, want = everything(fast, x.clone(), training), everything(plain, x.clone(), training)
+    for name in want:
+        assert_close(got[name], want[name], tolerance, name)
+
+
+OPTIONS = [
+    {},
+    {"convolution": "gcn"},
+    {"weighted": False},
+    {"graph": "static"},
+    {"graph": "none"},
+    {"pooling": False},
+    {"kernel_sizes": (4, 2, 1)},
+    {"slots": 1},
+]
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("pool_first", [True, False])
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_reordering_is_exact(force, options, pool_first, training):
+    force(pool_first)
+    fast, plain = twins(70, **options)
+    assert_same(fast.double(), plain, torch.randn(2, 70, 19), 1e-9, training)
+
+
+@settings(max_examples=40)
+@given(
+    sensors=st.integers(1, 50),
+    length=st.integers(1, 30),
+    slots=st.integers(1, 6),
+    kernels=st.tuples(*[st.integers(1, 9)] * 3),
+    convolution=st.sampled_from(["gin", "gcn"]),
+    pool_first=st.booleans(),
+    tied=st.booleans(),
+)
+def test_reordering_is_exact_on_any_shape(
+    force, sensors, length, slots, kernels, convolution, pool_first, tied
+):
+    force(pool_first)
+    torch.manual_seed(0)
+    fast, plain = twins(sensors, slots=slots, kernel_sizes=kernels, convolution=convolution)
+    if tied:
+        for model in (fast, plain):
+            model.embeddings.data.mul_(1.3).round_().mul_(0.75)
+    assert_same(fast.double(), plain, torch.randn(5, sensors, length), 1e-9)
+
+
+def test_small_inputs_take_the_written_order():
+    fast, plain = twins(7)
+    assert_same(fast.double(), plain, torch.randn(2, 7, 19), 1e-9)
+
+
+def assert_as_accurate_as_the_reference(fast, plain, x, dtype, training):
+    """Over all gradients together: one small array's error is a matter of luck."""
+    rough = copy.deepcopy(plain).float()
+    want = everything(plain, x.clone(), training)
+    with torch.autocast(DEVICE, dtype, enabled=dtype != torch.float32):
+        runs = [everything(model, x.clone(), training) for model in (fast, rough)]
+    sizes = {name: value.norm() for name, value in want.items() if value.is_floating_point()}
+    ours, usual = (
+        torch.stack([(run[k] - want[k]).norm() / sizes[k] for k in sizes if sizes[k] > 1e-10])
+        for run in runs
+    )
+    assert ours.mean() <= 3 * usual.mean()
+    assert ours.max() <= 3 * usual.max()
+
+
+@pytest.mark.triton
+@pytest.mark.usefixtures("nan_buffers")
+@pytest.mark.parametrize(
+    ("options", "pool_first", "nodes_last", "dtype", "training"),
+    [
+        ({}, True, True, torch.float32, True),
+        ({"convolution": "gcn"}, True, False, torch.float32, True),
+        ({"kernel_sizes": (4, 2)}, True, True, torch.float32, False),
+        ({"kernel_sizes": (9, 2)}, False, False, torch.float32, True),
+        ({"weighted": False}, False, True, torch.float32, False),
+        ({"pooling": False}, False, True, torch.float32, False),
+        ({"graph": "none"}, True, True, torch.float32, True),
+        ({}, True, True, torch.bfloat16, True),
+        ({}, True, False, torch.float16, True),
+    ],
+    ids=str,
+)
+def test_kernels_match_the_reference(force, options, pool_first, nodes_last, dtype, training):
+    force(pool_first, nodes_last)
+    fast, plain = twins(37, "triton", **{"widths": (6, 5), "kernel_sizes": (3, 3)} | options)
+    assert_as_accurate_as_the_reference(fast, plain, torch.randn(2, 37, 11), dtype, training)
+
+
+@pytest.mark.triton
+def test_compiles_whole_for_any_batch(force):
+    force()
+    fast, plain = twins(20, "triton", widths=(5, 4), kernel_sizes=(3, 3), slots=2)
+    fast.compile(fullgraph=True, backend="aot_eager")
+    for cases in (2, 3):
+        x = torch.randn(cases, 20, 8)
+        got, want = everything(fast, x.clone()), everything(plain, x.clone())
+        for name in ("out", "x", "embeddings", "blocks.0.taps", "blocks.1.norm.running_var"):
+            assert_close(got[name], want[name], 1e-4, name)
+
+
+def test_picked_edges_start_near_one_and_change_in_training():
+    model = TodyNet(12, 16, 2, **SMALL)
+    before = model.graph().detach()
+    assert before[before != 0].mean() > 0.4
+    x, y = torch.randn(16, 12, 16), torch.arange(16) % 2
+    optimiser = torch.optim.Adam(model.parameters(), 0.02)
+    for _ in range(25):
+        optimiser.zero_grad()
+        torch.nn.functional.cross_entropy(model(x), y).backward()
+        optimiser.step()
+    assert ((model.graph() != 0) != (before != 0)).any()
+    assert TodyNet(12, 16, 2, graph="frozen").edge_embeddings() is None
+
+
+def test_the_users_own_graph_is_used_in_any_form():
+    ring = torch.eye(9).roll(1, 1)
+    x, outputs = torch.randn(2, 9, 12), []
+    for adjacency in (ring, ring.to_sparse(), scipy.sparse.csr_array(ring.numpy()), ring.T):
+        torch.manual_seed(1)
+        outputs.append(TodyNet(9, 12, 2, adjacency=adjacency, **SMALL).eval()(x))
+    assert torch.equal(outputs[0], outputs[1])
+    assert torch.equal(outputs[0], outputs[2])
+    assert not torch.allclose(outputs[0], outputs[3])
+
+
+def test_settings_rebuild_the_model():
+    model = TodyNet(9, 12, 2, convolution="gcn", **SMALL)
+    TodyNet(9, 12, 2, **model.settings).load_state_dict(model.state_dict(), strict=True)
+    assert model.settings["edges"] == 9
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"backend": "cuda"}, "backend is 'cuda'"),
+        ({"widths": (4, 4)}, "2 widths and 3 kernel_sizes"),
+        ({"slots": 0}, "slots is 0"),
+        ({"edges": 21}, "5 sensors allow 0 to 20"),
+        ({"graph": "full"}, "graph is 'full'"),
+        ({"adjacency": torch.ones(4, 4)}, r"must be \(5, 5\)"),
+        ({"adjacency": torch.full((5, 5), torch.nan)}, "NaN"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(InputError, match=message):
+        TodyNet(5, 8, 2, **options)
+
+
+def test_a_wrong_input_is_named():
+    with pytest.raises(InputError, match=r"takes \(cases, 5, time\)"):
+        TodyNet(5, 8, 2)(torch.zeros(2, 6, 8))
