@@ -192,7 +192,7 @@ def _run(kernel: Any, tensors: tuple[Any, ...], tau: float, **meta: bool) -> Non
         TILE=size,
         PRECISION=dot_precision(),
         num_warps=8 if padded > 64 and size == 64 else 4,
-        num_stages=2,
+        num_stages=2 if padded > 64 else 3,
     )
 
 

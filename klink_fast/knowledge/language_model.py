@@ -8,6 +8,7 @@ from typing import Any
 
 import huggingface_hub as hub
 import torch
+from huggingface_hub.errors import GatedRepoError
 from torch import Tensor
 
 from klink_fast.errors import InputError, UnavailableError
@@ -126,7 +127,7 @@ def _ask_hub(name: str, revision: str) -> str:
     try:
         url = hub.hf_hub_url(name, "config.json", revision=revision)
         hub.get_hf_file_metadata(url, timeout=HUB_SECONDS)
-    except hub.errors.GatedRepoError:
+    except GatedRepoError:
         return "it is gated, so accept its licence on the Hub and run `hf auth login`"
     except Exception as error:
         return f"it is not on this machine, and the Hub did not serve it ({_first_line(error)})"

@@ -104,4 +104,5 @@ def _describe_values(y: NDArray[np.float64]) -> tuple[list[str], NDArray[np.int6
 
 
 def _number(value: float, digits: int) -> str:
+    digits = max(digits, len(str(int(abs(value)))))
     return np.format_float_positional(value + 0.0, digits, fractional=False, trim="-")

@@ -69,7 +69,7 @@ class KLink(nn.Module):
         self.readout: _Readout | None = None
         if not settings.active:
             return
-        slots, sensors, width = feature_shape(backbone, example)
+        self.shape = slots, sensors, width = feature_shape(backbone, example)
         given = None if knowledge is None else tuple(knowledge.sensors.shape[:-1])
         if knowledge is None or given != (slots, sensors):
             raise InputError(
@@ -157,17 +157,15 @@ class KLink(nn.Module):
             z: (cases, slots, sensors, width), the backbone's features.
             label_index: (cases,).
         """
-        if label_index.shape != z.shape[:1] or label_index.is_floating_point():
-            raise InputError(
-                f"label_index is {label_index.dtype} of shape {tuple(label_index.shape)}, "
-                f"but must hold one whole number for each of the {len(z)} cases."
-            )
+        if not self.alignment.active:
+            return {}
+        self._check(z, label_index)
         settings, terms = self.alignment, {}
         bounded = settings.form == "bounded"
         _, slots, sensors, _ = z.shape
         offset: Tensor | float = 0.5
         cases: Tensor | int = len(z)
-        if self.labels is not None or (self.sensors is not None and not bounded):
+        if self.labels is not None or not bounded:
             own, counts = self._count(label_index.long(), sum_dtype(z.dtype))
             cases = counts.sum()
         if self.labels is not None:
@@ -209,6 +207,20 @@ class KLink(nn.Module):
             raise InputError("There is no knowledge graph: sensor_weight and edge_weight are 0.")
         return knowledge_graph(self.sensors())
 
+    def _check(self, z: Tensor, label_index: Tensor) -> None:
+        if z.shape[1:] != self.shape:
+            raise InputError(
+                f"The features' (slots, sensors, width) are {tuple(z.shape[1:])}, but were "
+                f"{self.shape} for the example. K-Link needs the same for every batch."
+            )
+        if not isinstance(label_index, Tensor):
+            raise InputError(f"label_index is a {type(label_index).__name__}, not a tensor.")
+        if label_index.shape != z.shape[:1] or label_index.is_floating_point():
+            raise InputError(
+                f"label_index is {label_index.dtype} of shape {tuple(label_index.shape)}, "
+                f"but must hold one whole number for each of the {len(z)} cases."
+            )
+
     def _count(self, label_index: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Each case's label, one-hot, and how many cases of all processes have each label."""
         own = torch.zeros(
@@ -234,7 +246,7 @@ class KLink(nn.Module):
         readout, g = readout.to(own.dtype), g.to(own.dtype)
         if self.alignment.form == "bounded":
             readout, g = _unit(readout), _unit(g)
-            copies = torch.where(own > 0, 1, counts)
+            copies = own.addcmul(counts, 1 - own)
             chance: Tensor | int = math.log(PAPER_CASES) / counts.sum().clamp_min(2).log()
         else:
             copies, chance = torch.where(counts.sum() > 1, counts - own, own), 1

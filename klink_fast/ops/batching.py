@@ -43,12 +43,9 @@ def leading_shape(**shapes: tuple[int, ...]) -> tuple[int, ...]:
 
 def without_autocast(like: Tensor) -> AbstractContextManager:
     """A context in which products on `like`'s device keep their arguments' dtype."""
-    device = like.device.type
-    return (
-        torch.autocast(device, enabled=False)
-        if torch.is_autocast_enabled(device)
-        else nullcontext()
-    )
+    if like.is_meta or not torch.is_autocast_enabled(like.device.type):
+        return nullcontext()
+    return torch.autocast(like.device.type, enabled=False)
 
 
 class Layout(NamedTuple):
