@@ -17,10 +17,12 @@ def _as_tensor(name: str, array: Any) -> Tensor:
     if isinstance(array, Tensor):
         return array.detach()
     try:
-        with warnings.catch_warnings():
-            # Read-only arrays, such as memory maps, are welcome: nothing here writes to them.
-            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-            return torch.from_numpy(np.ascontiguousarray(array))
+        array = np.ascontiguousarray(array)
+        if array.flags.writeable:
+            return torch.from_numpy(array)
+        # PyTorch warns of read-only arrays, such as memory maps, but nothing here writes to them.
+        with warnings.catch_warnings(action="ignore"):
+            return torch.from_numpy(array)
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must be a regular array of numbers.") from error
 
@@ -93,7 +95,7 @@ class Cases:
         return values.long()
 
     def __len__(self) -> int:
-        return len(self.x if self.starts is None else self.starts)
+        return (self.x if self.starts is None else self.starts).shape[0]
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -105,14 +105,14 @@ class Folder:
             raise damaged from error
 
     def _check_identity(self, saved: dict[str, Any]) -> None:
-        # By the saved names, so that a setting which a later release adds does not bar the way.
+        # A field that a later release adds to the recipe must not bar the way; the caller's must.
+        saved = {name: None for name in self.identity if name.startswith("the setting ")} | saved
         differences = [
             f"{name} differ"
             if name.endswith(" cases")
             else f"{name} was {value!r} and is now {self.identity.get(name)!r}"
             for name, value in saved.items()
-            if json.dumps(value, sort_keys=True)
-            != json.dumps(self.identity.get(name), sort_keys=True)
+            if value != self.identity.get(name)
         ]
         if differences:
             raise InputError(

@@ -38,7 +38,7 @@ def fit_many(runs: Iterable[Run], options: Options | None = None) -> list[Result
     """
     runs, options = list(runs), options or Options()
     device = choose_device(options.device)
-    processes.join(device)
+    processes.join()
     folders = _folders(runs, options)
     with ExitStack() as stack:
         stack.enter_context(torch.enable_grad())
@@ -107,10 +107,12 @@ class _Schedule:
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
+                # On the CPU, a trial that nearly fits would get the process killed.
+                can_try = self._alone and isinstance(error, torch.OutOfMemoryError)
             # Past the handler, whose traceback holds the tensors.
             gc.collect()
             if len(wave) == 1 or not self._alone:
-                raise UnavailableError(self._advice(self._runs[wave[0]]))
+                raise UnavailableError(self._advice(self._runs[wave[0]], can_try))
             self._at_once = len(wave) // 2
         return [self._outcomes[number] for number in numbers]
 
@@ -161,12 +163,12 @@ class _Schedule:
         self._display.update(number, share, progress.history)
         return going
 
-    def _advice(self, run: Run) -> str:
+    def _advice(self, run: Run, can_try: bool) -> str:
         """What to do about a run that is out of memory."""
         size = min(run.recipe.batch_size, len(run.train))
         start = f"{self._device} ran out of memory with batches of {size} cases."
-        if not self._alone:
-            return f"{start} Try batch_size={max(size // 2, 1)}, or fewer runs at once."
+        if not can_try:
+            return f"{start} Try batch_size={max(size // 4, 1)}."
         while (size := size // 2) >= 2:
             if self._fits(replace(run, recipe=replace(run.recipe, batch_size=size))):
                 return f"{start} batch_size={size} fits."

@@ -22,10 +22,21 @@ class Judge:
     """Holds `twin`, a copy of the learner's model in evaluation mode."""
 
     def __init__(self, run: Run, learner: Learner, feeds: dict[str, Feed], lane: Lane) -> None:
-        self._run, self._learner, self._feeds, self._lane = run, learner, feeds, lane
+        self._run, self._feeds, self._lane = run, feeds, lane
+        model = learner.model
         # Moving it, even nowhere, packs a recurrent layer's weights again for cuDNN.
-        self.twin = copy.deepcopy(learner.model).to(lane.device).eval()
-        self._dtype = input_dtype(self.twin)
+        self.twin = copy.deepcopy(model).to(lane.device).eval()
+        self._dtype = input_dtype(model)
+        self._weights: list[Tensor] = list(self.twin.parameters())
+        self._sources = [learner.average.get(name, p) for name, p in model.named_parameters()]
+        # By name, since a module may replace a buffer as it runs.
+        saved = set(map(id, model.state_dict(keep_vars=True).values()))
+        self._buffers = [
+            (source, target, name)
+            for source, target in zip(model.modules(), self.twin.modules(), strict=True)
+            for name, buffer in source.named_buffers(recurse=False)
+            if id(buffer) in saved
+        ]
         self._norms = [
             module
             for module in self.twin.modules()
@@ -99,11 +110,9 @@ class Judge:
 
     @torch.no_grad()
     def _mirror(self) -> None:
-        learner = self._learner
-        averages = {id(learner.adam.parameters[name]): a for name, a in learner.average.items()}
-        sources = learner.model.state_dict(keep_vars=True)
-        for name, target in self.twin.state_dict(keep_vars=True).items():
-            target.copy_(averages.get(id(sources[name]), sources[name]))
+        torch._foreach_copy_(self._weights, self._sources)
+        for source, target, name in self._buffers:
+            getattr(target, name).copy_(getattr(source, name))
 
     @torch.no_grad()
     def _measure(self, *fetched: Tensor | None) -> None:

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from klink_fast.ops.backends import replayed
+
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
 
 # The default generators and capture belong to the process, so threads take turns.
@@ -39,8 +41,10 @@ class Lane:
     def __init__(self, device: torch.device, stream: torch.cuda.Stream | None = None) -> None:
         self.device = device
         self._graphs: dict[tuple[Any, ...], _Graph] = {}
-        self._stream = self._generator = self._pool = None
+        self._stream = self._generator = None
+        self._pool: Any = None
         if device.type == "cuda":
+            torch.cuda.init()
             self._stream = torch.cuda.Stream(device) if stream is None else stream
             self._generator = torch.Generator(device)
 
@@ -85,6 +89,7 @@ class Lane:
         graph.replay()
         return graph.output
 
+    @replayed()
     def capture(self, calls: Sequence[Call], model: nn.Module) -> bool:
         """Make graphs of `calls` to `model`, or warn of why not. Each is really run, twice.
 
@@ -115,16 +120,21 @@ class Lane:
             if self._generator is not None:
                 # A capture that breaks off leaves its generator unusable.
                 self._generator = torch.Generator(self.device)
-            reason = str(error.__context__ or error).partition("\n")[0]
+            # Ending a broken capture raises too, and hides what broke it.
+            cause = error.__context__ if isinstance(error.__context__, RuntimeError) else error
+            reason = str(cause).partition("\n")[0]
             name = type(model).__name__
-            warnings.warn(f"{name} runs without CUDA graphs, so slower: {reason}", stacklevel=2)
+            warnings.warn(f"{name} runs without CUDA graphs, so slower: {reason}", stacklevel=1)
             return False
         return True
 
-    def close(self) -> None:
-        """Wait for the lane's work, and free its graphs."""
+    def wait(self) -> None:
         if self._stream is not None:
             self._stream.synchronize()
+
+    def close(self) -> None:
+        """Wait for the lane's work, and free its graphs."""
+        self.wait()
         self._graphs.clear()
         self._pool = None
 
@@ -158,5 +168,5 @@ class Lane:
 
 
 def _host_random_state() -> tuple[Any, ...]:
-    _, keys, *rest = np.random.get_state()
-    return torch.get_rng_state().numpy().tobytes(), random.getstate(), bytes(keys), rest
+    legacy: Any = np.random.get_state()
+    return torch.get_rng_state().tolist(), random.getstate(), legacy[1].tolist(), legacy[2:]

@@ -128,7 +128,7 @@ class Learner:
         """After step `steps`, from 1. The window grows with the run, however long that may be."""
         if self.average:
             weight = min(1.0, 1 / (self.recipe.averaging * steps))
-            current = list(self.adam.parameters.values())
+            current: list[Tensor] = list(self.adam.parameters.values())
             torch._foreach_lerp_(list(self.average.values()), current, weight)
 
 

@@ -33,10 +33,17 @@ def accuracy(y: ArrayLike, predicted: ArrayLike) -> float:
 def macro_f1(y: ArrayLike, predicted: ArrayLike) -> float:
     """The mean F1 over the labels that occur in either argument."""
     _, codes = np.unique(np.concatenate(_paired(y, predicted)), return_inverse=True)
-    truth, guess = codes.reshape(2, -1)
-    occurrences = np.bincount(codes)
-    hits = np.bincount(truth[truth == guess], minlength=len(occurrences))
-    return float(np.mean(2 * hits / occurrences))
+    return _index_metrics(*codes.reshape(2, -1))["macro_f1"]
+
+
+def _index_metrics(y: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
+    occurrences = np.bincount(np.concatenate([y, predicted]))
+    hits = np.bincount(y[y == predicted], minlength=len(occurrences))
+    f1 = 2 * hits / np.maximum(occurrences, 1)
+    return {
+        "accuracy": float(hits.sum() / len(y)),
+        "macro_f1": float(f1.sum() / np.count_nonzero(occurrences)),
+    }
 
 
 def rmse(y: ArrayLike, predicted: ArrayLike) -> float:
@@ -52,8 +59,7 @@ def cmapss_score(y: ArrayLike, predicted: ArrayLike) -> float:
 
 
 def classification_metrics(logits: np.ndarray, y: np.ndarray) -> dict[str, float]:
-    predicted = logits.argmax(1)
-    return {"accuracy": accuracy(y, predicted), "macro_f1": macro_f1(y, predicted)}
+    return _index_metrics(y, logits.argmax(1))
 
 
 def regression_metrics(predicted: np.ndarray, y: np.ndarray) -> dict[str, float]:

@@ -17,21 +17,23 @@ from torch import Tensor, nn
 
 from klink_fast.errors import InputError, KLinkError
 from klink_fast.nn.norm import BatchNorm, batch_norm, is_shared, share_statistics
-from klink_fast.training.devices import choose_device
 
 T = TypeVar("T")
 
 
-def join(device: str | torch.device = "auto") -> None:
+def join() -> None:
     """Under torchrun, form the process group unless the caller has."""
     if not dist.is_available() or dist.is_initialized() or not dist.is_torchelastic_launched():
         return
     if int(os.environ["WORLD_SIZE"]) > 1:
-        chosen = choose_device(device)
-        if chosen.type == "cuda":
-            torch.cuda.set_device(chosen)
-        dist.init_process_group("cpu:gloo,cuda:nccl" if chosen.type == "cuda" else "gloo")
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        gpus = torch.cuda.is_available() and dist.is_nccl_available()
+        dist.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo")
+        atexit.register(_leave)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def place() -> tuple[int, int]:

@@ -71,7 +71,7 @@ class Run:
             facts[f"the {name} cases"] = None if cases is None else cases.fingerprint
         facts |= {f"the setting {name}": value for name, value in self.settings.items()}
         try:
-            return json.loads(json.dumps(facts))
+            return json.loads(json.dumps(facts), parse_constant=str)
         except TypeError as error:
             raise InputError(f"settings must be fit for JSON, but: {error}.") from error
 

@@ -5,7 +5,6 @@ import time
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
-from itertools import pairwise
 
 import numpy as np
 import torch
@@ -24,8 +23,8 @@ from klink_fast.training.recipe import Plateau
 from klink_fast.training.run import DivergedError, Options, Result, Run
 
 
-def batch_bounds(cases: int, size: int, count: int) -> list[tuple[int, int]]:
-    """Where an epoch's batches start and stop, for `count` processes.
+def batch_sizes(cases: int, size: int, count: int) -> list[int]:
+    """The sizes of an epoch's batches, for `count` processes.
 
     A remainder too small for BatchNorm, or to give each process a case, joins the batch before it.
     """
@@ -33,10 +32,10 @@ def batch_bounds(cases: int, size: int, count: int) -> list[tuple[int, int]]:
         raise InputError(
             f"A batch has {min(cases, size)} cases, but each of the {count} processes needs one."
         )
-    edges = [*range(0, cases, size), cases]
-    if len(edges) > 2 and 0 < cases % size < max(2, count):
-        del edges[-2]
-    return list(pairwise(edges))
+    whole, rest = divmod(cases, size)
+    if whole and rest < max(2, count):
+        return [size] * (whole - 1) + [size + rest]
+    return [size] * whole + [rest]
 
 
 @dataclass
@@ -46,7 +45,7 @@ class Progress:
     step: int = 0
     history: list[dict[str, float]] = field(default_factory=list)
     plateau: Plateau = field(default_factory=Plateau)
-    best: list[float] = field(default_factory=lambda: [math.inf])
+    best: list[float] = field(default_factory=list)
     best_epoch: int = 0
     kept_epoch: int = 0
     finished: bool = False
@@ -65,21 +64,21 @@ class Trainer:
         self.run, self.lane, self._options, self._folder = run, lane, options, folder
         self._feed = feeds["train"]
         self._rank, self._count = processes.place()
-        self._bounds = batch_bounds(len(run.train), run.recipe.batch_size, self._count)
-        self.steps = run.recipe.epochs * len(self._bounds)
+        self._sizes = batch_sizes(len(run.train), run.recipe.batch_size, self._count)
+        self.steps = run.recipe.epochs * len(self._sizes)
         self.progress = Progress()
         self.stopping = False
         with lane:
             lane.seed(run.seed)
             model = run.build()
-        # Built in the lane but moved outside it: the caller will use these tensors' memory.
-        lane.close()
+        # Moved outside the lane, so that the weights' memory belongs to the caller's stream.
+        lane.wait()
         self.model = model.to(lane.device)
         self._learner = Learner(model, run.recipe, self._feed)
         judged = len(feeds) > 1 or run.recipe.averaging
         self._judge = Judge(run, self._learner, feeds, lane) if judged else None
         self._kept = {name: t.clone() for name, t in model.state_dict().items()} if judged else {}
-        self._figures = torch.zeros(len(self._bounds), 3, dtype=torch.float64, device=lane.device)
+        self._figures = torch.zeros(len(self._sizes), 3, dtype=torch.float64, device=lane.device)
         self._first_seed = int(np.random.default_rng([run.seed, 0, self._rank]).integers(2**62))
         self._log = Log(folder.path) if folder else None
         self._saved_at = self._logged_at = time.monotonic()
@@ -111,18 +110,20 @@ class Trainer:
             self.model.load_state_dict(self._kept)
         return Result(self.model.eval(), self.progress.history, self.progress.kept_epoch)
 
-    def _batches(self, epoch: int) -> list[Tensor]:
-        """This process's share of each batch of an epoch, as indices of cases."""
+    def _joined_batches(self, epoch: int) -> list[Tensor]:
+        """The batches of an epoch, as indices of cases."""
         order = np.random.default_rng([self.run.seed, epoch]).permutation(len(self.run.train))
-        sizes = [stop - start for start, stop in self._bounds]
-        batches = torch.from_numpy(order).to(self._feed.home).split(sizes)
+        return list(torch.from_numpy(order).to(self._feed.home).split(self._sizes))
+
+    def _batches(self, epoch: int) -> list[Tensor]:
+        """This process's share of each."""
+        batches = self._joined_batches(epoch)
         if self._count == 1:
-            return list(batches)
+            return batches
         return [batch.tensor_split(self._count)[self._rank] for batch in batches]
 
     def _step_call(self, batches: list[Tensor], number: int) -> Call:
-        start, stop = self._bounds[number]
-        return self._learner.step, (stop - start, *self._feed.fetch(batches[number]))
+        return self._learner.step, (self._sizes[number], *self._feed.fetch(batches[number]))
 
     def _capture(self) -> None:
         if not (self._options.capture and self.lane.can_capture):
@@ -156,7 +157,7 @@ class Trainer:
             progress.step += 1
             learner.update_average(progress.step)
             yield
-        row = {"epoch": epoch, "rate": rate} | self._training_figures(batches)
+        row = {"epoch": epoch, "rate": rate} | self._training_figures(epoch)
         if recipe.schedule == "plateau":
             progress.plateau.observe(row.get("accuracy", 1 / (row["loss"] + 1e-30)), recipe.rate)
         progress.finished = epoch == recipe.epochs
@@ -167,18 +168,16 @@ class Trainer:
         elif time.monotonic() - self._logged_at > 1:
             self._write_log()
 
-    def _training_figures(self, batches: list[Tensor]) -> dict[str, float]:
+    def _training_figures(self, epoch: int) -> dict[str, float]:
         """The epoch's means: the one time that its steps' figures are read back."""
         figures = self._figures.cpu().numpy()
         if not np.isfinite(figures).all():
             number = int(np.argmin(np.isfinite(figures).all(1)))
             added_only = bool(np.isfinite(figures[number, 0]))
-            cause = explain_divergence(
-                self._feed, batches[: number + 1], added_only, self.run.recipe
-            )
+            met = self._joined_batches(epoch)[: number + 1]
+            cause = explain_divergence(self._feed, met, added_only, self.run.recipe)
             raise self._diverged(f"the loss was not finite at step {number + 1}. {cause}")
-        sizes = np.diff(self._bounds).ravel()
-        loss, added, accuracy = (sizes @ figures / sizes.sum()).tolist()
+        loss, added, accuracy = (self._sizes @ figures / len(self.run.train)).tolist()
         row = {"loss": loss, "added_loss": added}
         return row | {"accuracy": accuracy} if self.run.train.classes else row
 
@@ -188,8 +187,7 @@ class Trainer:
         figures: dict[str, float] = {}
         if judge and (progress.finished or run.validation or run.watch):
             self.lane.seed(self._first_seed - epoch)
-            short_last = len(batches) > 1 and len(run.train) % run.recipe.batch_size
-            judge.refresh(batches[:-1] if short_last else batches)
+            judge.refresh(batches if self._sizes[-1] == self._sizes[0] else batches[:-1])
         if judge and run.validation:
             prediction = judge.predict("validation")
             yield
@@ -202,7 +200,7 @@ class Trainer:
                 weights = list(judge.twin.state_dict().values())
                 torch._foreach_copy_(list(self._kept.values()), weights)
         if progress.finished and _has_nan(self._kept or self.model.state_dict()):
-            cause = explain_divergence(self._feed, batches, False, run.recipe)
+            cause = explain_divergence(self._feed, self._joined_batches(epoch), False, run.recipe)
             raise self._diverged(f"the weights are not finite. {cause}")
         if judge and run.watch:
             self.lane.seed(self._first_seed - epoch)
@@ -222,7 +220,7 @@ class Trainer:
             )
         if recipe.select == "accuracy":
             standing.insert(0, -figures["validation_accuracy"])
-        if standing < progress.best:
+        if not progress.best or standing < progress.best:
             progress.best, progress.best_epoch = standing, epoch
         if recipe.patience and epoch - progress.best_epoch >= recipe.patience:
             progress.finished = True
