@@ -2,7 +2,7 @@
 
 from klink_fast.data.dataset import Dataset
 from klink_fast.data.description import Description, load_description
-from klink_fast.data.reader import demo_data, read, read_split
+from klink_fast.data.reader import demo_data, has_test, read, read_split
 from klink_fast.data.windows import Windows
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "Description",
     "Windows",
     "demo_data",
+    "has_test",
     "load_description",
     "read",
     "read_split",

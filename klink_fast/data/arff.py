@@ -27,7 +27,8 @@ class _Attribute(NamedTuple):
 
 def _read_header(lines: Iterator[tuple[int, str]]) -> tuple[str, list[_Attribute]]:
     """The relation's name and its attributes, less those inside a relational one."""
-    relation, attributes, nested = "", [], False
+    relation, nested = "", False
+    attributes: list[_Attribute] = []
     for number, line in lines:
         tag, *rest = line.split(None, 1)
         tag = tag.lower()

@@ -7,8 +7,8 @@ from fnmatch import fnmatchcase
 import numpy as np
 import pandas as pd
 
+from klink_fast.data.cells import is_text, parse_numbers
 from klink_fast.data.messages import listing, quoted
-from klink_fast.data.numbers import is_text
 from klink_fast.errors import InputError
 
 _ID = "(_?(id|no|nr|num|number|name|index|idx))?"
@@ -23,6 +23,7 @@ _NAMES = {
     "value": r"values?|reading|measurement",
 }
 _INDEX = r"unnamed_\d+|(row_?)?(index|idx)|row(_?(id|no|nr|num|number))?|level_0"
+_NOTE = r"(note|remark|comment|description)s?"
 _OTHER_ID = r".+_(id|idx)"
 _COUNTED_TIME = re.compile(r"((.*_)?(t|time|step|att)_?)?\d+")
 _DATE = r"\d{1,4}[-/.]\d\d?[-/.]\d{2,4}\b|\d\d?:\d\d"
@@ -57,6 +58,19 @@ def _is_named(name: str, pattern: str) -> bool:
     return bool(re.fullmatch(pattern, plain_name(name)))
 
 
+def _suggests(column: pd.Series, role: str, decimal: str) -> bool:
+    """Whether the column is named for the role, and is not plainly a sensor named t or frame."""
+    name = plain_name(str(column.name))
+    if not re.fullmatch(_NAMES[role], name):
+        return False
+    if role in ("label", "value") or name.startswith(("time", "date")):
+        return True
+    values, _ = parse_numbers(column.iloc[:1000], decimal)
+    changes = np.diff(values := values[np.isfinite(values)])
+    wanders = min((changes > 0).sum(), (changes < 0).sum()) > 0.3 * len(changes)
+    return not (wanders and (values % 1).any() and len(np.unique(values)) > _EVIDENCE)
+
+
 def find_columns(names: list[str], available: list[str], option: str) -> list[str]:
     """The columns that these names or patterns, such as `acc_*`, stand for."""
     found, exact = [], set(available)
@@ -69,7 +83,7 @@ def find_columns(names: list[str], available: list[str], option: str) -> list[st
     return list(dict.fromkeys(found))
 
 
-def assign_roles(table: pd.DataFrame, given: dict, sensors: list[str]) -> Roles:
+def assign_roles(table: pd.DataFrame, given: dict, sensors: list[str], decimal: str) -> Roles:
     """Take the roles `given` (False: there is none), and infer the others from column names."""
     chosen = {}
     for role, names in given.items():
@@ -80,7 +94,7 @@ def assign_roles(table: pd.DataFrame, given: dict, sensors: list[str]) -> Roles:
     if len(set(taken)) < len(taken):
         raise InputError(f"One column is given two roles among {listing(taken)}.")
     free = [name for name in table if name not in {*taken, *sensors}]
-    named = {role: [c for c in free if _is_named(c, _NAMES[role])] for role in _NAMES}
+    named = {role: [c for c in free if _suggests(table[c], role, decimal)] for role in _NAMES}
 
     # A number that differs in every row counts rows, not cases.
     named["case"] = [name for name in named["case"] if not table[name].is_unique]
@@ -118,11 +132,16 @@ def _holds_dates(column: pd.Series) -> bool:
     return len(sample) > 0 and bool(sample.str.match(_DATE).all())
 
 
-def candidate_sensors(table: pd.DataFrame, roles: Roles) -> list[str]:
-    """The columns that have no role, and whose names are not a label's, an id's or a time's."""
-    reserved = "|".join([_INDEX, *(_NAMES[role] for role in ("label", "case", "group", "time"))])
+def candidate_sensors(table: pd.DataFrame, roles: Roles, decimal: str) -> list[str]:
+    """The columns that have no role, and are not named like a label, an id, a time or a note."""
     taken = roles.columns()
-    return [name for name in table if name not in taken and not _is_named(name, reserved)]
+    return [
+        name
+        for name, column in table.items()
+        if name not in taken
+        and not _is_named(name, f"{_INDEX}|{_NOTE}")
+        and not any(_suggests(column, role, decimal) for role in ("label", "case", "group", "time"))
+    ]
 
 
 def not_a_sensor(name: str, evidence: str, *options: str) -> InputError:

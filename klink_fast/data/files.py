@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import lzma
+import os
 import warnings
 import zipfile
 import zlib
@@ -41,11 +42,8 @@ def archived_files(archive: zipfile.ZipFile, size: int) -> list[zipfile.ZipInfo]
     return files
 
 
-def _only_file(archive: zipfile.ZipFile) -> str:
-    names = [
-        file.filename
-        for file in archived_files(archive, Path(str(archive.filename)).stat().st_size)
-    ]
+def _only_file(archive: zipfile.ZipFile, size: int) -> str:
+    names = [file.filename for file in archived_files(archive, size)]
     if len(names) != 1:
         raise InputError(
             f"The archive holds {listing(names) or 'nothing'}, not one file. "
@@ -54,12 +52,12 @@ def _only_file(archive: zipfile.ZipFile) -> str:
     return names[0]
 
 
-def _open_zip(path: Path) -> IO[bytes]:
-    with zipfile.ZipFile(path) as archive:
-        return archive.open(_only_file(archive))
+def _open_zip(packed: IO[bytes]) -> IO[bytes]:
+    with zipfile.ZipFile(packed) as archive:
+        return archive.open(_only_file(archive, os.fstat(packed.fileno()).st_size))
 
 
-_OPENERS: dict[str, Callable[[Path], Any]] = {
+_OPENERS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
@@ -82,27 +80,28 @@ def content_name(path: Path) -> Path:
     if path.suffix.lower() != ".zip":
         return bare_name(path)
     with zipfile.ZipFile(path) as archive:
-        return Path(Path(_only_file(archive)).name)
+        return Path(Path(_only_file(archive, path.stat().st_size)).name)
 
 
 class _Unpacked(io.RawIOBase):
     """Stops a stream at the limits, since xz, gzip and bzip2 declare no size that we can trust."""
 
     def __init__(self, path: Path) -> None:
-        self._stream = _OPENERS[path.suffix.lower()](path)
-        self._packed = path.stat().st_size
+        self._packed = path.open("rb")
+        self._stream = _OPENERS[path.suffix.lower()](self._packed)
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         count = self._stream.readinto(buffer)
-        check_size(self._stream.tell(), self._packed)
+        # Against what has been consumed so far, so that a large bomb is refused as soon as a small.
+        check_size(self._stream.tell(), self._packed.tell())
         return count
 
     def close(self) -> None:
-        if hasattr(self, "_stream"):
-            self._stream.close()
+        if hasattr(self, "_packed"):
+            self._packed.close()
         super().close()
 
 

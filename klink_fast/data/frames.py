@@ -12,17 +12,17 @@ import pyarrow as pa
 from pyarrow import csv as arrow_csv
 from pyarrow import parquet
 
+from klink_fast.data.cells import is_text
 from klink_fast.data.files import open_seekable, open_text
 from klink_fast.data.limits import check_size
 from klink_fast.data.messages import listing, quoted
-from klink_fast.data.numbers import is_text
+from klink_fast.data.series import NUMBER
 from klink_fast.errors import InputError
 
 # The comma comes after the others, since it may be a decimal mark between them.
 _DELIMITERS = "\t;|, "
 _SAMPLE_LINES = 100
 _BLOCK_BYTES = 2**24
-_NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
 
 
 def load_delimited(path: Path, delimiter: str | None, encoding: str | None) -> pd.DataFrame:
@@ -70,7 +70,7 @@ def _header(lines: list[str], delimiter: str) -> tuple[list[str], int]:
     for line, names in rows:
         # A saved index has no name.
         if all(column < len(names) and names[column] for column in used - {0}):
-            numbers = [name for name in names if _NUMBER.fullmatch(name)]
+            numbers = [name for name in names if NUMBER.fullmatch(name)]
             # Sensors may be named by numbers, but not by fractions, nor may every column be.
             if len(numbers) == len(names) or not all(name.isdecimal() for name in numbers):
                 break

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -21,7 +21,7 @@ from klink_fast.data.windows import Windows
 from klink_fast.errors import InputError
 
 PathLike = str | os.PathLike[str]
-Source = PathLike | pd.DataFrame
+Source: TypeAlias = PathLike | pd.DataFrame
 # What carries over to a file that is read `like` another, beside the roles of a table's columns.
 _INHERITED = (
     "sensors",
@@ -68,12 +68,17 @@ def read_split(
 ) -> tuple[Dataset, Dataset | None]:
     """The training part, and the test part if there is one, read alike. Arguments as `read`."""
     train = read(source, folder=folder, **options)
-    if "test" not in _parts(source, folder):
+    if not has_test(source, folder):
         return train, None
     description = options.get("description")
     return train, read(
         source, split="test", folder=folder, description=description, like=train.options
     )
+
+
+def has_test(source: Source, folder: PathLike | None = None) -> bool:
+    """Whether the source has a test part beside its training part."""
+    return "test" in _parts(source, folder)
 
 
 def demo_data() -> tuple[Dataset, Dataset]:
@@ -124,7 +129,9 @@ def _read(
         data = _with_labels(data, options)
         if isinstance(source, Path):
             data = replace(data, name=data.name or set_name(source))
-        data = _with_description(data, description)
+        # A table may have a public set's name, and its columns in any order.
+        if description is not None or format != "table":
+            data = _with_description(data, description)
         if format != "table" and "sensors" in options:
             data = _with_sensors(data, options["sensors"], insist="sensors" in given)
     used = options | {"format": format, "continuous": data.continuous} | data.options

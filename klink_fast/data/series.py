@@ -12,6 +12,7 @@ from klink_fast.data.messages import quoted
 from klink_fast.errors import InputError
 
 MISSING = ["", "?", "NaN", "nan", "NAN", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"]
+NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
 _BATCH_CHARACTERS = 2**20
 _ONE_A_LINE = bytes.maketrans(b",:", b"\n\n")
 _PADDING = re.compile(rb"(?m)^[ \t]+|(?<![ \t])[ \t]+$")

@@ -1,6 +1,7 @@
 """Cases from a table, long or wide, or from a log cut into windows."""
 
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import pandas as pd
 
 from klink_fast.data import columns
 from klink_fast.data.arff import load_arff_table
+from klink_fast.data.cells import decimal_mark, is_text, parse_numbers, place, readings
 from klink_fast.data.columns import Roles
 from klink_fast.data.dataset import Dataset
 from klink_fast.data.files import content_name
@@ -16,7 +18,6 @@ from klink_fast.data.frames import from_pandas, load_delimited, load_parquet
 from klink_fast.data.labels import is_continuous
 from klink_fast.data.limits import check_size
 from klink_fast.data.messages import listing, quoted
-from klink_fast.data.numbers import decimal_mark, is_text, parse_numbers, place, readings
 from klink_fast.data.series import stack_if_equal
 from klink_fast.data.times import parse_times
 from klink_fast.data.windows import Windows, window_starts
@@ -58,8 +59,8 @@ def read_table(
     for role, name in (like or {}).items():
         if role in given and given[role] is None:
             given[role] = _inherited(role, name, table)
-    roles = columns.assign_roles(table, given, sensors or [])
     decimal = decimal or decimal_mark(table)
+    roles = columns.assign_roles(table, given, sensors or [], decimal)
 
     recording = _recordings(table, roles)
     times = _times(table, roles, decimal, date_format)
@@ -121,7 +122,10 @@ def _inherited(role: str, name: Any, table: pd.DataFrame) -> Any:
 
 def _complete(table: pd.DataFrame, name: str) -> pd.Series:
     if (missing := np.flatnonzero(table[name].isna())).size:
-        raise InputError(f"{place(table, missing[0])} has nothing in {quoted(name)}.")
+        raise InputError(
+            f"{place(table, missing[0])} has nothing in {quoted(name)}. "
+            "Fill it in, or delete the row if it holds units or totals."
+        )
     return table[name]
 
 
@@ -151,9 +155,9 @@ def _times(
     # Whole numbers stay text here: nanoseconds since 1970 do not fit a float.
     if is_text(stamps) and not date_format and not stamps.str.isdecimal().all():
         numbers, _ = parse_numbers(stamps, decimal)
-        if not np.isnan(numbers).any():
+        if np.isfinite(numbers).all():
             return numbers
-    return parse_times(stamps, f"The column {listing(roles.time)}", date_format)
+    return parse_times(stamps, partial(place, table), date_format)
 
 
 def _order(
@@ -184,7 +188,7 @@ def _wide(
     decimal: str,
 ) -> tuple[list[str], np.ndarray]:
     """The sensors' names, and (sensors, rows)."""
-    names = columns.candidate_sensors(table, roles)
+    names = columns.candidate_sensors(table, roles, decimal)
     if sensors:
         asked = [name for name in sensors if name in table and name not in roles.columns()]
         names = columns.find_columns(sensors, list(dict.fromkeys(names + asked)), "sensors")

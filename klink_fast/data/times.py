@@ -1,7 +1,7 @@
 """Timestamps, which serve only to put readings in order."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,38 +21,39 @@ _DAYS = [
 _FORMATS = _CLOCKS + _DAYS + [f"{day} {clock}" for day in _DAYS for clock in _CLOCKS[:-1]]
 
 
-def parse_times(stamps: Any, where: str, date_format: str | None = None) -> np.ndarray:
+def parse_times(stamps: Any, where: Callable[[int], str], date_format: str | None) -> np.ndarray:
     """Numbers that sort as the timestamps do.
 
     01/02/2024 can be read two ways. That matters only if they order the readings differently:
     then the way that keeps the file's own order is taken, and if neither does, the user is asked.
+    `where` names the place of a timestamp, given its position.
     """
     stamps = pd.Series(stamps)
     if stamps.dtype.kind in "iufmM":
         return stamps.to_numpy() if stamps.dtype.kind in "iuf" else stamps.array.asi8
     codes, texts = pd.factorize(stamps.astype(str).str.strip())
-    if date_format is None:
-        numbers = pd.to_numeric(texts, errors="coerce")
-        if not numbers.isna().any():
-            return numbers.to_numpy()[codes]
+    numbers = pd.to_numeric(texts, errors="coerce").to_numpy()
+    if date_format is None and np.isfinite(numbers).all():
+        return numbers[codes]
 
-    readings, failed = [], texts[pd.to_numeric(texts, errors="coerce").isna().argmax()]
+    readings, failed = [], np.isfinite(numbers).argmin()
     for spelling in [date_format] if date_format else _spellings(texts[0]):
         times = pd.to_datetime(texts, format=spelling, errors="coerce", utc=True)
         if times.isna().any():
-            failed = texts[times.isna().argmax()]
+            failed = times.isna().argmax()
         else:
             readings.append(times.asi8)
     if not readings:
         raise InputError(
-            f"{where} has the time {quoted(failed)}, which is neither a number nor a date spelt "
-            f'like the rest. Mend it, or give a date_format such as "%d/%m/%Y %H:%M".'
+            f"{where(int(np.argmax(codes == failed)))} has the time {quoted(texts[failed])}, "
+            "which is neither a number nor a date spelt like the rest. Mend or delete it, "
+            'or give a date_format such as "%d/%m/%Y %H:%M".'
         )
     if len({np.argsort(times).tobytes() for times in readings}) > 1:
         readings = [times for times in readings if (np.diff(times) > 0).all()]
     if not readings:
         raise InputError(
-            f"{where} has dates such as {quoted(texts[0])}, whose order depends on whether the "
+            f"{where(0)} has {quoted(texts[0])}, and the dates' order depends on whether the "
             'day or the month is first. Give a date_format such as "%d/%m/%Y %H:%M".'
         )
     return readings[0][codes]

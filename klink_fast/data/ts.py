@@ -48,7 +48,7 @@ def read_ts(path: Path, *, encoding: str | None = None, date_format: str | None 
 
 
 def _read_header(lines: Iterator[tuple[int, str]]) -> dict[str, str]:
-    header = {}
+    header: dict[str, str] = {}
     for number, line in lines:
         tag, *value = line.split(None, 1)
         if not tag.startswith("@"):
@@ -76,7 +76,8 @@ def _align(case: str, number: int, date_format: str | None) -> str:
     if len(pairs) != sum(counts) or outline != [",".join("x" * count) for count in counts]:
         raise InputError(f"Line {number} is not made of (time,value) pairs.")
     stamps, values = zip(*pairs, strict=True)
-    times, step = np.unique(parse_times(stamps, f"Line {number}", date_format), return_inverse=True)
+    moments = parse_times(stamps, lambda _: f"Line {number}", date_format)
+    times, step = np.unique(moments, return_inverse=True)
     check_size(8 * len(counts) * len(times), len(case), "With its gaps filled")
     cell = np.repeat(np.arange(len(counts)), counts) * len(times) + step
     if len(np.unique(cell)) < len(cell):

@@ -1,6 +1,5 @@
 """The UCR archive's text files: each line is a label and then one series."""
 
-import re
 from pathlib import Path
 
 import numpy as np
@@ -8,10 +7,8 @@ import numpy as np
 from klink_fast.data.dataset import Dataset
 from klink_fast.data.files import content_lines
 from klink_fast.data.labels import is_continuous
-from klink_fast.data.series import MISSING, SeriesParser, without_padding
+from klink_fast.data.series import MISSING, NUMBER, SeriesParser, without_padding
 from klink_fast.errors import InputError
-
-_NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
 
 
 def _cells(line: str) -> list[str]:
@@ -19,22 +16,24 @@ def _cells(line: str) -> list[str]:
     return [cell.strip().strip('"') for cell in line.split(delimiter)]
 
 
-def _are_readings(cells: list[str]) -> bool:
-    return any(cells) and all(cell in MISSING or _NUMBER.fullmatch(cell) for cell in cells)
-
-
 def starts_with_a_case(path: Path, encoding: str | None) -> bool:
     """Whether the first line is a class and readings, and so neither a header nor a log's row."""
     _, line = next(content_lines(path, encoding), (0, "?"))
     label, *cells = _cells(line)
-    return _are_readings(cells) and not is_continuous(np.array([label], object))
+    readings = [cell for cell in cells if cell in MISSING or NUMBER.fullmatch(cell)]
+    if 2 * len(readings) <= len(cells):
+        return False
+    if NUMBER.fullmatch(label):
+        return not is_continuous(np.array([label], object))
+    # After a word, whole numbers may be the names of sensors.
+    return _is_header([label, *cells]) or any("." in cell for cell in readings)
 
 
 def _is_header(cells: list[str]) -> bool:
     counting = [str(step) for step in range(len(cells))]
     if cells[1:] in (counting[1:], counting[:-1]):
         return cells[0].lower() in ("label", "class", "target", "y")
-    return not any(_NUMBER.fullmatch(cell) for cell in cells[1:])
+    return not any(NUMBER.fullmatch(cell) for cell in cells[1:])
 
 
 def read_ucr(path: Path, *, encoding: str | None = None) -> Dataset:

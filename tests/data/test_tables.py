@@ -64,6 +64,7 @@ SAVED_AS = {
     "padded title": lambda f: "Pump test;;;;\n;;;;\n" + csv(f, sep=";"),
     "empty rows": lambda f: csv(f).replace("\nc2", "\n\n,,,,\n  \nc2") + "\n\n",
     "empty columns": lambda f: csv(f).replace("\n", ",,\n"),
+    "remarks": lambda f: csv(f.assign(Remarks=["checked"] + [""] * 47)),
     "saved index": lambda f: csv(f, index=True),
     "newest first": lambda f: csv(f.sort_values(["case", "time"], ascending=[True, False])),
     "interleaved": lambda f: csv(f.sort_values(["time", "case"])),
@@ -227,6 +228,14 @@ def test_switches_and_constant_sensors_are_sensors(log):
     assert read(log).sensor_names == ["x", "y", "valve", "supply"]
 
 
+def test_sensors_may_be_named_like_roles_or_by_numbers(write, log):
+    for names in (["t", "frame"], ["signal", "value"], ["1", "2"]):
+        renamed = log.rename(columns=dict(zip("xy", names, strict=True)))
+        data = read(write("a.tsv", csv(renamed, sep="\t")))
+        assert data.sensor_names == names
+        assert_array_equal(data.X, read(log).X)
+
+
 def test_a_new_file_is_read_like_the_old(write, wide):
     names = {"case": "Lauf", "time": "Zeit", "label": "Art"}
     train = read(wide.rename(columns=names), case="Lauf", time="Zeit", label="Art")
@@ -249,7 +258,9 @@ def test_a_new_file_is_read_like_the_old(write, wide):
         ("Title\nt,a,b\n0,1,2\n1,2\n2,3,4\n3,4,5\n", {}, "Line 4 has 2 cells"),
         ("t;a\n0;1,5\n1;2.5\n2;3\n", {}, "Line 3 has '2.5'"),
         ("t,a\n0,1\n,2\n", {}, "Line 3 has nothing in 't'"),
-        ("t,a\n0,1\nTotal,2\n", {}, "'Total'"),
+        ("t,a\n0,1\nTotal,2\n", {}, "Line 3 has the time 'Total'"),
+        ("t,a\n0,1\ninf,2\n", {}, "Line 3 has the time 'inf'"),
+        ("t,a\n-,m/s\n0,1\n1,2\n", {}, "Line 2 has the time '-'"),
         ("t,a\n0,1\n1,2\n0,3\n", {}, "Line 4 has the same time as line 2"),
         ("t,sensor,value\n0,a,1\n0,a,2\n", {}, "Line 3 gives 'a' a second value"),
         ("id,a,label\n1,1,u\n1,2,u\n2,3,\n", {}, "Line 4 belongs to a case that has no label"),

@@ -90,7 +90,7 @@ def readings(column: pd.Series, decimal: str, dtype: type = np.float32) -> np.nd
         raise InputError(
             f"{place(column, bad[0])} has {quoted(column.iloc[bad[0]])} in {quoted(column.name)}, "
             f"where a finite number with the decimal mark {decimal!r} should be. "
-            "Mend the cell, or empty it if the value is missing."
+            "Mend the cell, empty it if the value is missing, or delete a row of units."
         )
     return values.astype(dtype)
 
