@@ -14,6 +14,8 @@ move each of steps·(h + E) activations a dozen times. The products are 12PU + 4
 for each patch and step, so on tensor cores the instructions around them are the bound.
 """
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -210,7 +212,7 @@ def _meta(x: Tensor, first: Tensor) -> dict:
 
 
 def _sum_by_chunks(
-    kernel: triton.JITFunction, inputs: list[Tensor], shapes: list[tuple], **meta: int
+    kernel: triton.JITFunction, inputs: list[Tensor], shapes: Sequence[tuple], **meta: int
 ) -> list[Tensor]:
     """Run a kernel whose programs each write partial sums: (chunks, steps, *shape) per shape."""
     x, first = inputs[:2]

@@ -209,9 +209,22 @@ class FC_STGNN_SSC(_Model):
         n_class: int,
         dropout: float,
     ) -> None:
-        encoder = (indim_fea, Conv_out, lstmhidden_dim, lstmout_dim, conv_kernel)
-        graph = (hidden_dim, time_length, num_node, num_windows, moving_window, stride, decay)
-        super().__init__(*encoder, *graph, pooling_choice, n_class)
+        super().__init__(
+            indim_fea,
+            Conv_out,
+            lstmhidden_dim,
+            lstmout_dim,
+            conv_kernel,
+            hidden_dim,
+            time_length,
+            num_node,
+            num_windows,
+            moving_window,
+            stride,
+            decay,
+            pooling_choice,
+            n_class,
+        )
         self.nonlin_map.conv_block1[-1] = nn.Dropout(dropout)
 
 

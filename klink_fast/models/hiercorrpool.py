@@ -116,7 +116,9 @@ class HierCorrPool(nn.Module):
         width = 4 * hidden * encoded_length(self.encoder, patches)
         if width % piece:
             raise InputError(f"embedding_dim is {piece}, but must divide a node's width, {width}.")
-        widths = [width, 2 * width, *[3 * width] * len(clusters)][: len(clusters)] + [3 * width]
+        widths = [width, *[3 * width] * len(clusters)]
+        if len(clusters) > 1:
+            widths[1] = 2 * width
         self.poolings = nn.ModuleList(
             map(_Pooling, [sensors, *clusters], widths, clusters, widths[1:])
         )

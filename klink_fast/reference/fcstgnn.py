@@ -160,7 +160,7 @@ class FCSTGNN(nn.Module):
         check_choice("pooling", pooling, ("mean", "max"))
         check_fractions(decay=decay, encoder_dropout=encoder_dropout, dropout=dropout)
         _check_windows(windows)
-        given = {
+        given: dict[str, Any] = {
             "patch_length": patch_length,
             "encoder_width": encoder_width,
             "encoder_channels": encoder_channels,

@@ -93,16 +93,18 @@ def test_learns_to_tell_a_sensors_level(build):
     assert (model.eval()(x).argmax(1) == y).float().mean() > 0.9
 
 
-def test_trains_under_autocast(build):
+def test_trains_under_autocast(build, monkeypatch):
     model, x = build(5, 37, 2), torch.randn(64, 5, 37)
     # oneDNN has no bfloat16 LSTM on older processors.
-    with torch.backends.mkldnn.flags(enabled=False), torch.autocast("cpu", torch.bfloat16):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    with torch.autocast("cpu", torch.bfloat16):
         prediction = model(x)
     prediction.sum().backward()
     assert prediction.dtype == torch.bfloat16
     assert all(p.grad.isfinite().all() for p in model.parameters() if p.grad is not None)
 
 
+@pytest.mark.filterwarnings("ignore:The tensor attributes .*_flat_weights")
 def test_exports_for_any_batch_size(build):
     model, x = build(3, 23, 2).eval(), torch.randn(5, 3, 23)
     cases = torch.export.Dim("cases")

@@ -111,3 +111,11 @@ def test_dropout_and_input_gradients_take_the_layers():
     assert not torch.equal(fast.encode(patches), fast.encode(patches))
     fast.eval().encode(patches.requires_grad_()).sum().backward()
     assert patches.grad.abs().sum() > 0
+
+
+def test_the_model_compiles_whole_around_its_kernels():
+    model = FCSTGNN(2, 4, 1, dropout=0.0, backend="triton").to(DEVICE)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    x, weight = torch.randn(3, 2, 4, device=DEVICE), model.encoder[0][0].weight
+    got, want = (torch.autograd.grad(each(x).square().sum(), weight) for each in (compiled, model))
+    assert_close(got[0], want[0], 1e-4)

@@ -69,6 +69,8 @@ def test_huge_scores_keep_their_accuracy(backend):
     assert_as_accurate(*both(Windowing(2, 1, 1), backend), (8 * query, value), torch.float32)
 
 
+# The interpreter warns of the padding rows, which are never stored.
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_padding_stays_out_of_the_row_maximum(backend):
     """Three directions 120° apart: every score is −200 after the leaky slope."""
