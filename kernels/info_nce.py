@@ -25,6 +25,24 @@ FLOOR = tl.constexpr(-1e30)
 
 
 @triton.jit
+def _locate(
+    q: tl.tensor,
+    k: tl.tensor,
+    q_strides: tl.tuple,
+    k_strides: tl.tuple,
+    slots: int,
+    N: int,
+    TILE: tl.constexpr,
+) -> tl.tuple:
+    """This program's matrix and rows, and where that matrix's queries and keys start."""
+    tiles = tl.cdiv(N, TILE)
+    matrix = (tl.program_id(0) // tiles).to(tl.int64)
+    rows = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
+    case, slot = matrix // slots, matrix % slots
+    return matrix, rows, q + case * q_strides[0] + slot * q_strides[1], k + slot * k_strides[1]
+
+
+@triton.jit
 def _load(
     x: tl.tensor, rows: tl.tensor, strides: tl.tuple, N: int, D: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
@@ -65,11 +83,7 @@ def _info_nce_forward(
     TILE: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    tiles = tl.cdiv(N, TILE)
-    matrix = (tl.program_id(0) // tiles).to(tl.int64)
-    rows = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
-    q += matrix // slots * q_strides[0] + matrix % slots * q_strides[1]
-    k += matrix % slots * k_strides[1]
+    matrix, rows, q, k = _locate(q, k, q_strides, k_strides, slots, N, TILE)
     queries = _load(q, rows, q_strides, N, D, WIDTH)
     rate = sharpness * LOG2_E
     top = tl.full((TILE,), FLOOR, tl.float32)
@@ -137,11 +151,7 @@ def _info_nce_backward(
     TILE: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    tiles = tl.cdiv(N, TILE)
-    matrix = (tl.program_id(0) // tiles).to(tl.int64)
-    rows = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
-    q += matrix // slots * q_strides[0] + matrix % slots * q_strides[1]
-    k += matrix % slots * k_strides[1]
+    matrix, rows, q, k = _locate(q, k, q_strides, k_strides, slots, N, TILE)
     statistics += matrix * 3 * N
     # Rows past the end repeat the last key: a zero key's score could overflow the exponential.
     held = tl.minimum(rows, N - 1)
