@@ -5,8 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from klink_fast.data.dataset import Dataset
-from klink_fast.data.files import bare_name, find_file, read_matrix
+from klink_fast.data.files import bare_name, find_file, reading
 from klink_fast.data.limits import check_size
+from klink_fast.data.series import read_matrix
 from klink_fast.data.windows import Windows, window_starts
 from klink_fast.errors import InputError
 
@@ -19,7 +20,7 @@ MAX_LIFE = 125
 def read_cmapss(path: Path, *, window: int = 50, step: int = 1) -> Dataset:
     """Every window of a training file, or each engine's last window of a `test_` file."""
     rows = read_matrix(path)
-    if rows.shape[1] != 26 or not np.isfinite(rows[:, :3]).all():
+    if rows.shape[1] != 26 or not (np.abs(rows[:, :3]) < 2**24).all():
         raise InputError(
             f"C-MAPSS rows have 26 numbers (unit, cycle, 3 settings, 21 sensors), the first "
             f"three never missing; these have {rows.shape[1]}."
@@ -43,7 +44,7 @@ def read_cmapss(path: Path, *, window: int = 50, step: int = 1) -> Dataset:
 
     series = np.ascontiguousarray(rows[:, np.add(_SENSORS, 4)].T, np.float32)
     # Adding zero turns -0.0 into 0.0.
-    conditions = rows[:, 2].round(1) + 0.0
+    conditions = rows[:, 2].astype(float).round(1) + 0.0
     return Dataset(
         Windows(series, starts, window, conditions),
         None if life is None else np.minimum(life, MAX_LIFE),
@@ -58,7 +59,8 @@ def read_cmapss(path: Path, *, window: int = 50, step: int = 1) -> Dataset:
 def _true_life(path: Path | None, engines: np.ndarray) -> np.ndarray | None:
     if path is None:
         return None
-    life = read_matrix(path).ravel()
+    with reading(path.name):
+        life = read_matrix(path).ravel()
     if engines.min() < 1 or engines.max() > len(life):
         raise InputError(
             f"{path.name} has {len(life)} lines, one for each engine from 1, "

@@ -6,15 +6,12 @@ import gzip
 import io
 import lzma
 import os
-import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
-
-import numpy as np
 
 from klink_fast.data.limits import check_size
 from klink_fast.data.messages import listing
@@ -140,15 +137,6 @@ def find_file(folder: Path, name: str) -> Path | None:
     """The file `name` in `folder`, in any letter case, compressed or not."""
     found = (path for path in folder.iterdir() if bare_name(path).name.lower() == name.lower())
     return min(found, default=None)
-
-
-def read_matrix(path: Path) -> np.ndarray:
-    """(rows, columns) of numbers with spaces between them."""
-    with open_text(path) as text, warnings.catch_warnings(action="ignore"):
-        rows = np.loadtxt(text, ndmin=2)
-    if not rows.size:
-        raise InputError(f"{path.name} is empty.")
-    return rows
 
 
 @contextmanager

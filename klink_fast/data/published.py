@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from klink_fast.data.dataset import Dataset
-from klink_fast.data.files import content_lines, find_file, open_seekable, read_matrix
+from klink_fast.data.files import content_lines, find_file, open_seekable, reading
 from klink_fast.data.limits import check_size
 from klink_fast.data.messages import listing
-from klink_fast.data.series import SeriesParser
+from klink_fast.data.series import SeriesParser, read_matrix
 from klink_fast.data.windows import Windows, window_starts
 from klink_fast.errors import InputError
 
@@ -24,7 +24,8 @@ _WISDM_RECORD = re.compile(r"(\d+),([A-Za-z]+),\d+,([^,:]*,[^,:]*,[^,:]*),?")
 def _matrix(folder: Path, name: str) -> np.ndarray:
     if (path := find_file(folder, name)) is None:
         raise InputError(f"{folder / name} is missing.")
-    return read_matrix(path)
+    with reading(name):
+        return read_matrix(path)
 
 
 def _whole_numbers(folder: Path, name: str, count: int) -> np.ndarray:

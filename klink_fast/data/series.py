@@ -2,11 +2,13 @@
 
 import re
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import csv
 
+from klink_fast.data.files import content_lines
 from klink_fast.data.limits import check_size
 from klink_fast.data.messages import quoted
 from klink_fast.errors import InputError
@@ -113,6 +115,21 @@ def _fill(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     case = np.full((len(lengths), lengths.max()), np.nan, np.float32)
     case[np.arange(lengths.max()) < lengths[:, None]] = values
     return case
+
+
+def read_matrix(path: Path) -> np.ndarray:
+    """Float32 (rows, columns), from numbers with spaces between them."""
+    parser, width = SeriesParser(), 0
+    for number, line in content_lines(path, None):
+        cells = line.split()
+        width = width or len(cells)
+        if len(cells) != width or "," in line or ":" in line:
+            raise InputError(
+                f"Line {number} should be {width} numbers with spaces between them, like the "
+                f"first, but is {quoted(line)}."
+            )
+        parser.add(number, ",".join(cells))
+    return np.asarray(parser.finish())[:, 0]
 
 
 def stack_if_equal(cases: list[np.ndarray]) -> np.ndarray | list[np.ndarray]:

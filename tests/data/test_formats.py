@@ -174,6 +174,8 @@ def test_cmapss(write, tmp_path):
     write("RUL_FD002.txt", "140\n")
     with pytest.raises(InputError, match="has 1 lines"):
         read(tmp_path, split="test")
+    with pytest.raises(InputError, match="Line 3 should be 26 numbers"):
+        read(write("train_FD001.txt", engines(2) + b"1 3 0.5"))
 
 
 @pytest.mark.parametrize(("name", "count"), [("FD002", 259), ("FD004", 248)])
