@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from klink_fast.errors import InputError
-from klink_fast.nn.patch_encoder import run_block
+from klink_fast.nn.norm import BatchNorm, batch_norm
 from klink_fast.reference.fcstgnn import correlation_graph
 from klink_fast.reference.patches import (
     check_counts,
@@ -127,10 +127,10 @@ class HierCorrPool(nn.Module):
 
     def _nodes(self, x: Tensor) -> Tensor:
         """(cases, sensors, time) -> (cases, nodes, width)."""
-        x = cut_into_patches(x, self.num_sensors, self.length, self.patch_length).flatten(2)
-        for block in self.encoder:
-            x = run_block(block, x)
-        pieces = x.flatten(1).unflatten(1, (-1, self.num_sensors, self.embedding_dim))
+        x = cut_into_patches(x, self.num_sensors, self.length, self.patch_length).flatten(2).mT
+        for layer in (layer for block in self.encoder for layer in block.children()):
+            x = batch_norm(layer, x) if isinstance(layer, BatchNorm) else layer(x)
+        pieces = x.mT.flatten(1).unflatten(1, (-1, self.num_sensors, self.embedding_dim))
         return pieces.transpose(1, 2).flatten(2)
 
     def _embed_nodes(self, features: Tensor) -> Tensor:

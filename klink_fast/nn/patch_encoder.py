@@ -36,7 +36,7 @@ def encode_patches(
         return batch_norm(norm, _fused(patches, blocks[0], blocks[1], projection))
     x = patches[..., None]
     for block in blocks:
-        x = run_block(block, x)
+        x = _run_block(block, x)
     weight = projection.weight.unflatten(1, (x.shape[2], x.shape[1])).mT.flatten(1)
     return batch_norm(norm, F.linear(x.flatten(1), weight, projection.bias))
 
@@ -69,7 +69,7 @@ def _fused(patches: Tensor, opening: Any, closing: Any, projection: nn.Linear) -
     return patch_projection(x, first, second.T, bias, third) + projection.bias.to(x.dtype)
 
 
-def run_block(block: Any, x: Tensor) -> Tensor:
+def _run_block(block: Any, x: Tensor) -> Tensor:
     """A `reference.patches.convolution_block` on (series, steps, channels)."""
     weight, padding, norm = block[0].weight, block[0].padding[0], block[1]
     (count, steps, _), (outputs, inputs, taps) = x.shape, weight.shape

@@ -79,7 +79,7 @@ def twins(length, **options):
 
 @pytest.mark.parametrize(("length", "kernel_size"), [(1, 1), (1, 2), (4, 3), (5, 4)])
 def test_the_fused_encoder_equals_the_layers(length, kernel_size, monkeypatch):
-    monkeypatch.delattr(patch_encoder, "run_block")
+    monkeypatch.delattr(patch_encoder, "_run_block")
     fast, plain = twins(length, kernel_size=kernel_size, encoder_width=4)
     patches = torch.randn(40, length, device=DEVICE) + 2
     for got, want in zip(
