@@ -10,7 +10,7 @@ device, and each element hashes its place with them, so every pass finds the sam
 Tiles are channels by (time, node) columns. Both kernels are bound by bytes.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -49,7 +49,9 @@ def _place(
 
 
 @triton.jit
-def _offsets(strides: Any, b: tl.tensor, c: tl.tensor, t: tl.tensor, n: tl.tensor) -> tl.tensor:
+def _offsets(
+    strides: tl.tuple, b: tl.tensor, c: tl.tensor, t: tl.tensor, n: tl.tensor
+) -> tl.tensor:
     across = b * strides[0] + t.to(tl.int64) * strides[1] + n.to(tl.int64) * strides[3]
     return across[None, :] + c.to(tl.int64)[:, None] * strides[2]
 
@@ -78,9 +80,9 @@ def _kept(first: tl.tensor, second: tl.tensor, columns: tl.tensor, cut: tl.tenso
 def _sums(
     partial: tl.tensor,
     x: tl.tensor,
-    x_strides: Any,
+    x_strides: tl.tuple,
     grad: tl.tensor,
-    grad_strides: Any,
+    grad_strides: tl.tuple,
     table: tl.tensor,
     seed: tl.tensor,
     cut: tl.tensor,
@@ -125,11 +127,11 @@ def _sums(
 @triton.jit(do_not_specialize=["steps", "real", "cut"])
 def _apply(
     out: tl.tensor,
-    out_strides: Any,
+    out_strides: tl.tuple,
     x: tl.tensor,
-    x_strides: Any,
+    x_strides: tl.tuple,
     grad: tl.tensor,
-    grad_strides: Any,
+    grad_strides: tl.tuple,
     table: tl.tensor,
     boost: tl.tensor,
     seed: tl.tensor,

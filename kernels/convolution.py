@@ -62,7 +62,7 @@ def place_tile(
 
 @triton.jit
 def address(
-    base: tl.tensor, strides: Any, b: tl.tensor, g: tl.tensor, t: tl.tensor, i: tl.tensor
+    base: tl.tensor, strides: tl.tuple, b: tl.tensor, g: tl.tensor, t: tl.tensor, i: tl.tensor
 ) -> tl.tensor:
     """Pointers to base[b, g, t, 0, i], one for each column."""
     base += b * strides[0] + g.to(tl.int64) * strides[1]
@@ -70,7 +70,7 @@ def address(
 
 
 @triton.jit
-def down_rows(columns: tl.tensor, strides: Any, rows: tl.tensor) -> tl.tensor:
+def down_rows(columns: tl.tensor, strides: tl.tuple, rows: tl.tensor) -> tl.tensor:
     """The (rows, columns) tile of pointers under those of `address`."""
     return columns[None, :] + rows.to(tl.int64)[:, None] * strides[3]
 
@@ -78,7 +78,7 @@ def down_rows(columns: tl.tensor, strides: Any, rows: tl.tensor) -> tl.tensor:
 @triton.jit
 def _gather(
     columns: tl.tensor,
-    strides: Any,
+    strides: tl.tuple,
     times: tl.tensor,
     live: tl.tensor,
     length: tl.tensor,
@@ -104,7 +104,7 @@ def add_product(
     weight: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
-    strides: Any,
+    strides: tl.tuple,
     times: tl.tensor,
     live: tl.tensor,
     length: tl.tensor,
@@ -127,13 +127,13 @@ def add_product(
 @triton.jit(do_not_specialize=["slots", "steps", "length", "first", "hop"])
 def _convolve(
     out: tl.tensor,
-    out_strides: Any,
+    out_strides: tl.tuple,
     x: tl.tensor,
-    x_strides: Any,
+    x_strides: tl.tuple,
     weight: tl.tensor,
     weight_stride: tl.tensor,
     bias: tl.tensor,
-    bias_strides: Any,
+    bias_strides: tl.tuple,
     slots: tl.tensor,
     steps: tl.tensor,
     length: tl.tensor,
@@ -177,9 +177,9 @@ def _convolve(
 def _correlate(
     partial: tl.tensor,
     grad: tl.tensor,
-    grad_strides: Any,
+    grad_strides: tl.tuple,
     x: tl.tensor,
-    x_strides: Any,
+    x_strides: tl.tuple,
     slots: tl.tensor,
     steps: tl.tensor,
     length: tl.tensor,

@@ -36,7 +36,7 @@ from klink_fast.kernels.convolution import (
 @triton.jit
 def _load(
     base: tl.tensor,
-    strides: Any,
+    strides: tl.tuple,
     b: tl.tensor,
     g: tl.tensor,
     t: tl.tensor,
@@ -51,11 +51,11 @@ def _load(
 @triton.jit(do_not_specialize=["slots", "steps", "span", "before", "h_length", "h_first", "h_hop"])
 def _aggregate(
     out: tl.tensor,
-    out_strides: Any,
+    out_strides: tl.tuple,
     x: tl.tensor,
-    x_strides: Any,
+    x_strides: tl.tuple,
     h: tl.tensor,
-    h_strides: Any,
+    h_strides: tl.tuple,
     p: tl.tensor,
     p_stride: tl.tensor,
     own: tl.tensor,
@@ -106,13 +106,13 @@ def _aggregate(
 @triton.jit(do_not_specialize=["slots", "steps", "span", "before"])
 def _aggregate_backward(
     grad_x: tl.tensor,
-    grad_x_strides: Any,
+    grad_x_strides: tl.tuple,
     x: tl.tensor,
-    x_strides: Any,
+    x_strides: tl.tuple,
     grad: tl.tensor,
-    grad_strides: Any,
+    grad_strides: tl.tuple,
     grad_h: tl.tensor,
-    grad_h_strides: Any,
+    grad_h_strides: tl.tuple,
     q: tl.tensor,
     q_stride: tl.tensor,
     own: tl.tensor,

@@ -5,8 +5,6 @@ time. The filtered series, which is `channels` times the size of the input, is n
 backward pass forms it again. Few bytes move, so instructions bound both.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -22,7 +20,7 @@ _SENSORS = 64
 def _slot_features(
     out: tl.tensor,
     x: tl.tensor,
-    x_strides: Any,
+    x_strides: tl.tuple,
     filters: tl.tensor,
     grad: tl.tensor,
     slots: tl.tensor,

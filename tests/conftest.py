@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, settings
 # Triton reads this when it is first imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+# Accuracy in float32 is what the tests measure, and convolutions use TF32 by default.
+torch.backends.cudnn.allow_tf32 = False
 os.environ.setdefault("KLINK_FAST_CACHE", str(Path(__file__).parents[1] / ".pytest_cache/library"))
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"

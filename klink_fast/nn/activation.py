@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from klink_fast.errors import InputError
 from klink_fast.nn import norm as statistics
 from klink_fast.ops.activation import activation, activation_sums
+from klink_fast.ops.backends import sum_dtype
 from klink_fast.reference.todynet_layer import Layer
 
 
@@ -85,9 +86,32 @@ def _fused(x: Tensor, real: int, layer: Layer, average: bool) -> Tensor:
     return _Fused.apply(x, norm.weight.float(), norm.bias.float(), mean, spread, seed, settings)
 
 
+class _RectifyAndDrop(torch.autograd.Function):
+    """ReLU and dropout in place, for the CPU, where drawing a number for each value is slow."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rate: float) -> Tensor:
+        # Each draw of 64 bits serves four values, and the rate is rounded to 16 bits.
+        dropped = round(rate * 2**16)
+        words = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+        noise = words.view(torch.int16).as_strided(x.shape, x.stride())
+        ctx.boost = 2**16 / (2**16 - dropped)
+        x.mul_(noise.ge_(dropped - 2**15)).mul_(ctx.boost).relu_()
+        ctx.mark_dirty(x)
+        ctx.save_for_backward(x)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return torch.ops.aten.threshold_backward(grad, *ctx.saved_tensors, 0).mul_(ctx.boost), None
+
+
 def activate(x: Tensor, layer: Layer) -> Tensor:
     """BatchNorm, the activation and dropout in PyTorch, on (cases, channels, ·, ·)."""
     x = statistics.batch_norm(layer.norm, x)
+    plain = not x.is_cpu or torch.compiler.is_compiling()
+    if is_relu(layer) and 0.01 <= layer.dropout <= 0.99 and not plain:
+        return _RectifyAndDrop.apply(x, layer.dropout)
     return F.dropout(x.relu_() if is_relu(layer) else layer.activation(x), layer.dropout)
 
 
@@ -115,5 +139,7 @@ def finish_layer(x: Tensor, real: int, layer: Layer, average: bool, triton: bool
         # Time as the batch makes this the contiguous layout, for which BatchNorm copies nothing.
         out = activate(series.flatten(0, 1)[..., None], layer).reshape(series.shape)
     if average:
-        return out.mean((1, 3))
+        # A sum's gradient is a view, where a mean's would be written out in full.
+        total = out.sum((1, 3), dtype=sum_dtype(out.dtype))
+        return (total / (x.shape[1] * real)).to(out.dtype)
     return F.pad(out, (0, padding)) if padding else out

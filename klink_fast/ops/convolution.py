@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from klink_fast.ops.layout import contiguous
+
 
 class Route(NamedTuple):
     """How a model's tensors are computed and laid out."""
@@ -129,7 +131,7 @@ def _mix_last_axis(
     before, after = padding
     if after > before:
         x = F.pad(x, (0, 0, 0, 0, 0, after - before))
-    image = x.contiguous().permute(0, 3, 1, 2)
+    image = contiguous(x).permute(0, 3, 1, 2)
     filters = weight.contiguous()[:, :, None].permute(0, 3, 1, 2)
     return F.conv2d(image, filters, bias, padding=(before, 0)).permute(0, 2, 3, 1)
 
@@ -164,7 +166,7 @@ def convolve_channels(
         pieces = [piece + field for piece, field in zip(pieces, fields, strict=True)]
     if seams is not None:
         tail, _ = _split_seams(seams.shape[2])
-        first, *between, last = seams.mT.contiguous().unbind(1)
+        first, *between, last = contiguous(seams.mT).unbind(1)
         joints = [*between, last[:, :tail]]
         pairs = zip(pieces, joints, strict=True)
         pieces = [first[:, tail:], *(piece for pair in pairs for piece in pair)]

@@ -14,6 +14,7 @@ from klink_fast.ops.backends import (
     sum_dtype,
     use_triton,
 )
+from klink_fast.ops.layout import contiguous
 from klink_fast.reference.graph import FactoredGraph
 
 # Below this many values, one launch from Python takes longer than all of PyTorch's passes.
@@ -26,7 +27,7 @@ class Mixing(NamedTuple):
     Attributes:
         p: (slots, nodes, width); the whole normalised adjacency where q is None.
         q: (slots, nodes, width).
-        own: (slots, nodes), each node's weight on itself.
+        own: each node's weight on itself, (slots, nodes), or (1, 1) where all have the same.
         carry: whether each slot also receives the one before it.
     """
 
@@ -42,12 +43,13 @@ class Mixing(NamedTuple):
 
     def padded(self, nodes: int) -> "Mixing":
         """With unconnected nodes added, to make `nodes` in all."""
-        extra = nodes - self.own.shape[1]
+        extra = nodes - self.p.shape[1]
         if not extra:
             return self
         p = F.pad(self.p, (0, extra if self.q is None else 0, 0, extra))
         q = None if self.q is None else F.pad(self.q, (0, 0, 0, extra))
-        return Mixing(p, q, F.pad(self.own, (0, extra)), self.carry)
+        own = F.pad(self.own, (0, extra)) if self.own.shape[1] > 1 else self.own
+        return Mixing(p, q, own, self.carry)
 
 
 def row_sums(adj: Tensor | FactoredGraph) -> Tensor:
@@ -66,7 +68,7 @@ def mixing(adj: Tensor | FactoredGraph, eps: Tensor | None, sums: Tensor | None 
         adj = adj.dense()
     sums = row_sums(adj) if sums is None else sums
     scale = (sums + 1 if eps is None else sums).clamp(min=1).rsqrt()
-    own = scale.square() if eps is None else (1 + eps.to(scale.dtype)).expand_as(scale)
+    own = scale.square() if eps is None else 1 + eps.to(scale.dtype).view(1, 1)
     column = scale[:, :, None]
     if isinstance(adj, FactoredGraph):
         return Mixing(column * adj.P, column * adj.Q, own, eps is not None)
@@ -219,15 +221,21 @@ def aggregate(x: Tensor, mix: Mixing, margins: tuple[int, int], triton: bool) ->
     """
     p, q = mix.p.to(x.dtype), None if mix.q is None else mix.q.to(x.dtype)
     if triton:
-        return _aggregate(x, p, q, mix.own, mix.carry, list(margins))[0].mT
+        own = mix.own.expand(p.shape[:2])
+        return _aggregate(x, p, q, own, mix.carry, list(margins))[0].mT
     slots, steps = len(p), x.shape[1] // len(p)
+    x = contiguous(x)
     if sum(margins):
         starts = torch.arange(0, x.shape[1], steps, device=x.device)
         times = starts[:, None] + torch.arange(steps + sum(margins), device=x.device)
-        x = F.pad(x, (0, 0, 0, 0, *margins)).contiguous().index_select(1, times.flatten())
-    windows = x.reshape(len(x), slots, -1, x.shape[3])
-    out = _times(windows if q is None else _times(windows, q), p.mT)
-    out = torch.addcmul(out, windows, mix.own.to(x.dtype)[:, None])
+        x = F.pad(x, (0, 0, 0, 0, *margins)).index_select(1, times.flatten())
+    windows = x.flatten(1, 2).unflatten(1, (slots, -1))
+    if q is None and x.dtype.itemsize >= 4:
+        # One product does both. Half precision would round the small weights away beside `own`.
+        out = _times(windows, p.mT + mix.own.to(x.dtype).expand(p.shape[:2]).diag_embed())
+    else:
+        out = _times(windows if q is None else _times(windows, q), p.mT)
+        out = torch.addcmul(out, windows, mix.own.to(x.dtype)[:, None])
     if mix.carry and slots > 1:
         out[:, 1:] += windows[:, :-1]
     return out.unflatten(2, (-1, x.shape[2]))
@@ -279,4 +287,4 @@ def dygin_aggregate(
     if not isinstance(eps, Tensor) or eps.numel() != 1:
         raise InputError(f"eps is {eps!r}, but must be a tensor with one value.")
     check_same_device(x=x, eps=eps)
-    return propagate(x, mixing(adj, eps.reshape(1)), backend)
+    return propagate(x, mixing(adj, eps), backend)

@@ -145,7 +145,8 @@ def test_accelerate_takes_layers_and_fc_stgnn():
     parts = [model.g_constr, model.gconvs[0], model.gconvs[0].mlp, model.diffpool[0]]
     for part in [*parts, dropin.DenseGCNConv2d(2, 3, 2)]:
         assert type(klink_fast.accelerate(as_the_authors(part))) is type(part)
-    oracle.check(klink_fast.accelerate(as_the_authors(dropin.FC_STGNN_RUL(**oracle.kwargs))))
+    theirs, x = as_the_authors(dropin.FC_STGNN_RUL(**oracle.kwargs).eval()), oracle.arrays["x"]
+    assert_close(klink_fast.accelerate(theirs)(x.float()), theirs(x.float()), 1e-6)
 
 
 def test_mistakes_are_named():
