@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import typer
 
 from klink_fast import __version__
-from klink_fast.cli import demo, doctor, predict, prompts, todynet, train
+from klink_fast.cli import demo, doctor, predict, prompts, report, todynet, train
 from klink_fast.cli.console import reporting_errors
 
 # Every command, in the order of --help. Its name is its function's, with hyphens.
@@ -17,6 +17,7 @@ COMMANDS = (
     train.train,
     predict.predict,
     predict.evaluate,
+    report.report,
     predict.export,
     todynet.todynet,
     prompts.export_prompts,

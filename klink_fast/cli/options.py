@@ -48,7 +48,7 @@ def keywords(flag: str, pairs: list[str] | None) -> dict[str, Any] | None:
 def _value(text: str) -> Any:
     # Python's spellings are as likely as JSON's, and the text "False" would count as true.
     spelt = {"true": "true", "false": "false", "None": "null"}
-    for candidate in (spelt.get(text.lower(), spelt.get(text, text)), f"[{text.strip('()')}]"):
+    for candidate in (spelt.get(text.lower(), spelt.get(text, text)), f"[{text.strip('(),')}]"):
         try:
             return json.loads(candidate)
         except ValueError:

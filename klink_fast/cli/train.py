@@ -141,7 +141,8 @@ def run(estimator: Any, data: Any, test: Any, out: Path, origin: Any, **others: 
     try:
         record = train_run(estimator, data, test, out.expanduser(), origin, **others)
     except KeyboardInterrupt:
-        say(f"Stopped. The last checkpoint is in {out}.", error=True)
+        if "resume" in others:
+            say(f"Stopped. Add --resume to go on from the last checkpoint in {out}.", error=True)
         raise
     cases = f"{record['cases']} {'test' if record['split'] == 'test' else 'training'} cases"
     epochs = ", ".join(map(str, estimator.settings_["kept_epochs"]))

@@ -1,6 +1,7 @@
 """Backbones by name, and the ensemble that an estimator predicts with."""
 
 import inspect
+import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib import import_module
@@ -84,6 +85,13 @@ class Architecture:
         name = backbone_name(self.backbone)
         if self.adjacency is not None and "adjacency" not in model.state_dict():
             raise InputError("A backbone that takes adjacency must keep it as a buffer so named.")
+        try:
+            json.dumps(self.options, default=lambda value: value.tolist())
+        except AttributeError:
+            raise InputError(
+                "backbone_options must be numbers, text or lists, so that they can be saved. "
+                "Bind any other to your backbone with functools.partial."
+            ) from None
         return {
             "backbone": name,
             "backbone_options": self.options if name == CUSTOM else model.settings,

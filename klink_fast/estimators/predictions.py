@@ -1,9 +1,9 @@
 """Predictions as a CSV file that a program or a spreadsheet can open."""
 
 import csv
-import io
 import re
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from klink_fast.data import Dataset
@@ -26,11 +26,11 @@ def predictions_csv(estimator: Any, data: Dataset, probabilities: bool = False) 
         header += [f"p_{label}" for label in estimator.classes_]
     else:
         raise InputError("--probabilities needs a classifier, but this model is a regressor.")
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(header)
-    writer.writerows(map(_cell, row) for row in zip(*columns, strict=True))
-    return text.getvalue()
+    # Told to end lines with LF, the writer would leave a label with a CR in it unquoted.
+    lines: list[str] = []
+    writer = csv.writer(SimpleNamespace(write=lines.append))
+    writer.writerows(map(_cell, row) for row in [header, *zip(*columns, strict=True)])
+    return "".join(line.removesuffix("\r\n") + "\n" for line in lines)
 
 
 def write_predictions(path: Path, text: str) -> None:

@@ -68,7 +68,7 @@ class Preparation:
         elif isinstance(X, list):
             parts = [iter(X)]
         else:
-            parts = [(np.hstack(X[cases]) for cases in blocks(X))]
+            parts = [(np.concatenate(X[cases], axis=1) for cases in blocks(X))]
         offset, gain = np.stack([_offset_and_gain(part, scaling) for part in parts], axis=1)
         seen = lengths(X)
         layout = "windows" if isinstance(X, Windows) else "equal" if len(seen) == 1 else "unequal"

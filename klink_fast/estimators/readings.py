@@ -33,7 +33,11 @@ def as_dataset(X: Any, y: Any = None, groups: Any = None) -> Dataset:
 
 def labelled(X: Any, y: Any) -> np.ndarray:
     """The checked targets of `X`: `y`, or its own if it is a `Dataset`."""
-    return check_targets(X.y if y is None and isinstance(X, Dataset) else y, len(X))
+    if y is None and isinstance(X, Dataset):
+        if X.y is None:
+            raise InputError(f"{X.name or 'The data set'} has no labels, but they are needed here.")
+        y = X.y
+    return check_targets(y, len(X))
 
 
 def column_names(X: Any) -> list[str] | None:
@@ -129,7 +133,7 @@ def _as_floats(values: Any, name: str) -> np.ndarray:
         if isinstance(values, pd.DataFrame):
             values = values.to_numpy(np.float64, na_value=np.nan)
         elif isinstance(values, np.ma.MaskedArray):
-            values = values.astype(np.float64).filled(np.nan)
+            values = np.ma.filled(values.astype(np.float64), np.nan)
         array = np.asarray(values)
         if array.dtype.kind in "cmM":
             raise TypeError(f"its dtype is {array.dtype}")

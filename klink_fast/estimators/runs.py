@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
@@ -12,8 +13,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import clone
 
-from klink_fast.data import Dataset, demo_data, read, read_split
-from klink_fast.data.reader import _parts
+from klink_fast.data import Dataset, demo_data, has_test, read, read_split
 from klink_fast.errors import InputError
 from klink_fast.estimators.jobs import Job, run_jobs
 from klink_fast.estimators.public import ESTIMATORS
@@ -87,7 +87,7 @@ def read_new(
     source: str, like: dict[str, Any], folder: str | None = None, **options: Any
 ) -> Dataset:
     """Read `source` as a training file was read; its test part, if it has two parts."""
-    split = "test" if "test" in _parts(source, folder) else None
+    split = "test" if has_test(source, folder) else None
     return read(source, split=split, folder=folder, like=like, **options)
 
 
@@ -178,7 +178,8 @@ def train_run(
         seed = estimator.random_state + offset
         estimators.append(clone(estimator).set_params(random_state=seed))
         folders.append(folder / f"seed-{seed}")
-    on_main(lambda: [_check_folder(each, resume, overwrite) for each in folders])
+    for place in folders:
+        on_main(partial(_check_folder, place, resume, overwrite))
     jobs: list[Job] = []
     for each, place in zip(estimators, folders, strict=True):
         job = each.job(train, watch=test if watch_test else None, folder=place)

@@ -218,9 +218,7 @@ def _rebuild(
     scaling = [tensors.pop(f"scaling.{name}").numpy() for name in _SCALING]
     names, length = shape["sensor_names"], int(shape["length"])
     preparation = Preparation(names, shape["layout"], length, *scaling)
-    if {shape["sensors"], preparation.sensors if names is None else len(names)} != {
-        preparation.sensors
-    }:
+    if shape["sensors"] != preparation.sensors or (names and len(names) != preparation.sensors):
         raise ValueError(f"the weights are for {preparation.sensors} sensors.")
     target = target_from_json(config["target"])
     history = pd.DataFrame(
@@ -238,6 +236,8 @@ def _rebuild(
         adjacency,
     )
     members = len({key.split(".")[1] for key in tensors})
+    if members != settings["members"]:
+        raise ValueError(f"the weights are of {members} members.")
     network = Ensemble([architecture.blank() for _ in range(members)], isinstance(target, Classes))
     network.load_state_dict(tensors, strict=True)
     fitted = Fitted(preparation, target, network, settings, config["reading"], history, knowledge)

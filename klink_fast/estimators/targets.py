@@ -13,15 +13,15 @@ from klink_fast.training.metrics import accuracy, cmapss_score, macro_f1, rmse
 def check_targets(y: Any, cases: int, name: str = "y") -> np.ndarray:
     """`y` as an array of one value per case, none of them missing."""
     if y is None:
-        raise InputError(f"{name} is None, but one value per case is needed: the data has none.")
-    # NumPy would turn the NaN in a list of strings into the text "nan".
-    missing = pd.isna(np.asarray(y, dtype=object) if isinstance(y, list | tuple) else np.asarray(y))
-    values = np.asarray(y)
+        raise InputError(f"{name} is None, but needs one value for each case.")
+    # NumPy would turn a number or a NaN in a list of strings into text.
+    mixed = isinstance(y, list | tuple) and len({isinstance(value, str) for value in y}) > 1
+    values = np.asarray(y, dtype=object if mixed else None)
     if values.shape not in ((cases,), (cases, 1)):
         raise InputError(
             f"{name} has shape {values.shape}, but needs one value for each of the {cases} cases."
         )
-    if missing.any():
+    if (missing := pd.isna(values)).any():
         raise InputError(f"{name} has no value for case {missing.argmax()}; drop or label it.")
     return values.reshape(cases)
 
