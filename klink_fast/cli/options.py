@@ -14,7 +14,9 @@ def reading(help: str, *names: str, **others: Any) -> Any:
 
 
 Run = Annotated[str, typer.Argument(help="A run's folder, or a model's id on the Hub.")]
-Data = Annotated[str, typer.Argument(help="A file, a folder, or a data set's name.")]
+Data = Annotated[
+    str, typer.Argument(help="A file, a folder, or a data set's name.", metavar="DATA")
+]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, or the like of cuda:1.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run in --out.")]

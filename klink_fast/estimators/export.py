@@ -86,6 +86,7 @@ def export_onnx(fitted: Fitted, path: Path) -> None:
     # The exporter notes each node's source lines, with this machine's paths.
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()
+    path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, program.model_proto.SerializeToString())
 
 

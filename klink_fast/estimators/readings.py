@@ -24,7 +24,7 @@ def as_dataset(X: Any, y: Any = None, groups: Any = None) -> Dataset:
     """Checked, labelled cases. A `Dataset` brings its own `y` and `groups`, unless given."""
     data = X if isinstance(X, Dataset) else Dataset(X)
     readings = as_readings(data.X)
-    y = labelled(data, y)
+    y = labelled(X, y)
     groups = data.groups if groups is None else groups
     if groups is not None:
         groups = check_targets(groups, len(readings), "groups")

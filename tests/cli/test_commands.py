@@ -207,8 +207,8 @@ def test_export_writes_onnx_and_spares_other_files(cli):
     onnx = pytest.importorskip("onnx")
     cli(f"{TRAIN} --out run")
     assert "not an .onnx file" in cli("export run train.npz", status=1).stderr
-    cli("export run model.onnx")
-    onnx.checker.check_model("model.onnx")
+    cli("export run out/model.onnx")
+    onnx.checker.check_model("out/model.onnx")
 
 
 def test_todynets_own_flags_and_folders(cli):
