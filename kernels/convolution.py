@@ -83,19 +83,16 @@ def _gather(
     live: tl.tensor,
     length: tl.tensor,
     depth: tl.tensor,
-    TAPS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    SHAPE: tl.constexpr,
 ) -> tl.tensor:
-    """The (depth, columns) tile of the unfolded x."""
-    if TAPS == 1:
-        pointers = down_rows(columns, strides, depth)
-        t = times[None, :]
-    else:
-        tap = (depth // WIDTH)[:, None]
-        pointers = down_rows(columns, strides, depth % WIDTH) + tap.to(tl.int64) * strides[2]
-        t = times[None, :] + tap
-    inside = (depth < TAPS * WIDTH)[:, None] & live[None, :] & (t >= 0) & (t < length)
-    return tl.load(pointers, mask=inside, other=0.0)
+    """A tile of the unfolded x, with `depth` along one axis and the columns along the other."""
+    inside = (depth < SHAPE[1] * SHAPE[2]) & live
+    if SHAPE[1] > 1:
+        columns += (depth // SHAPE[2]).to(tl.int64) * strides[2]
+        times += depth // SHAPE[2]
+        depth %= SHAPE[2]
+    inside &= (times >= 0) & (times < length)
+    return tl.load(columns + depth.to(tl.int64) * strides[3], mask=inside, other=0.0)
 
 
 @triton.jit
@@ -119,7 +116,9 @@ def add_product(
         depth = start + tl.arange(0, TILE_DEPTH)
         inside = (rows < ROWS)[:, None] & (depth < PITCH)[None, :]
         left = tl.load(weight + rows[:, None] * PITCH + depth[None, :], mask=inside, other=0.0)
-        right = _gather(columns, strides, times, live, length, depth, SHAPE[1], SHAPE[2])
+        right = _gather(
+            columns[None, :], strides, times[None, :], live[None, :], length, depth[:, None], SHAPE
+        )
         total = dot(left, right, total, PRECISION)
     return total
 
@@ -150,8 +149,15 @@ def _convolve(
     live = columns < steps * INNER
     t, i = split_columns(columns, steps, INNER, TIME_LAST)
     times = t + first + g * hop
+    inside = (rows < SHAPE[0])[:, None] & live[None, :]
+    # Starting from the bias keeps a second tile out of the registers.
+    if bias is None:
+        total = tl.zeros((TILE[0], TILE[1]), tl.float32)
+    else:
+        place = g * bias_strides[0] + rows[:, None] * bias_strides[1] + i[None, :] * bias_strides[2]
+        total = tl.load(bias + place, mask=inside, other=0.0).to(tl.float32)
     total = add_product(
-        tl.zeros((TILE[0], TILE[1]), tl.float32),
+        total,
         weight + g.to(tl.int64) * weight_stride,
         rows,
         address(x, x_strides, b, g, times, i),
@@ -163,10 +169,6 @@ def _convolve(
         TILE[2],
         PRECISION,
     )
-    inside = (rows < SHAPE[0])[:, None] & live[None, :]
-    if bias is not None:
-        place = g * bias_strides[0] + rows[:, None] * bias_strides[1] + i[None, :] * bias_strides[2]
-        total += tl.load(bias + place, mask=inside, other=0.0).to(tl.float32)
     if RECTIFY:
         total = tl.where(total < 0, 0.0, total)
     pointers = down_rows(address(out, out_strides, b, g, t, i), out_strides, rows)
@@ -208,8 +210,10 @@ def _correlate(
         left = tl.load(pointers, mask=(rows < SHAPE[0])[:, None] & live[None, :], other=0.0)
         times = t + first + g * hop
         source = address(x, x_strides, b, g, times, i)
-        right = _gather(source, x_strides, times, live, length, depth, SHAPE[1], SHAPE[2])
-        total = dot(left, tl.trans(right), total, PRECISION)
+        right = _gather(
+            source[:, None], x_strides, times[:, None], live[:, None], length, depth[None, :], SHAPE
+        )
+        total = dot(left, right, total, PRECISION)
     partial += (part * slots + g) * SHAPE[0] * DEPTH
     inside = (rows < SHAPE[0])[:, None] & (depth < DEPTH)[None, :]
     tl.store(partial + rows[:, None] * DEPTH + depth[None, :], total, mask=inside)
@@ -233,17 +237,25 @@ def grid_for(x: Tensor, tiles: tuple[int, ...]) -> tuple[int]:
     return (cases * slots * triton.cdiv(rows, tiles[0]) * triton.cdiv(steps * inner, tiles[1]),)
 
 
-def depth_tile(depth: int, x: Tensor) -> int:
+def on_tensor_cores(x: Tensor, precision: str) -> bool:
+    """Whether products with x run there. Elsewhere both operands sit in registers."""
+    return x.dtype != torch.float32 or precision == "tf32"
+
+
+def depth_tile(depth: int, x: Tensor, precision: str) -> int:
     """How much of the summed axis to load at once: at most 128 bytes."""
-    return tile(depth, 128 // x.element_size())
+    return tile(depth, 128 // x.element_size() if on_tensor_cores(x, precision) else 16)
 
 
 def _settings(rows: int, columns: int, depth: int, x: Tensor, precision: str) -> dict[str, Any]:
     # Off the tensor cores, or without 16-byte loads, a full tile runs out of registers.
     aligned = all(stride == 1 or stride % 16 == 0 for stride in x.stride())
-    most = 128 if aligned and (x.dtype != torch.float32 or precision == "tf32") else 64
-    tiles = (tile(rows, most), tile(columns, most), depth_tile(depth, x))
-    warps = 8 if tiles[0] * tiles[1] == most * most else 4
+    most = 128 if aligned and on_tensor_cores(x, precision) else 64
+    tiles = (tile(rows, most), tile(columns, most), depth_tile(depth, x, precision))
+    # The products are shallow. With four warps, two programs share a multiprocessor, and one
+    # multiplies while the other stores.
+    roomy = aligned and x.element_size() == 2
+    warps = 8 if tiles[0] * tiles[1] == most * most and not roomy else 4
     return {"TILE": tiles, "PRECISION": precision, "num_warps": warps, "num_stages": 3}
 
 

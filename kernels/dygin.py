@@ -26,6 +26,7 @@ from klink_fast.kernels.convolution import (
     depth_tile,
     down_rows,
     grid_for,
+    on_tensor_cores,
     pack,
     place_tile,
     split_columns,
@@ -139,7 +140,9 @@ def _aggregate_backward(
     # One row of partial sums for each tile of columns; its row tiles fill different nodes.
     part = (tl.program_id(0) // ((SHAPE[0] + TILE[0] - 1) // TILE[0])).to(tl.int64)
     total = tl.zeros((TILE[0], TILE[1]), tl.float32)
-    for window in range(tl.maximum(earliest, 0) // steps, tl.minimum(latest // steps + 1, slots)):
+    start, stop = tl.maximum(earliest, 0) // steps, tl.minimum(latest // steps + 1, slots)
+    # Most tiles lie in one window, so hoisting or prefetching would only take registers.
+    for window in tl.range(start, stop, num_stages=1, disable_licm=True):
         g = tl.cast(window, tl.int32)
         tau = t - g * steps + before
         total = add_product(
@@ -174,9 +177,9 @@ def _settings(x: Tensor, factor: Tensor, carry: bool, precision: str) -> dict[st
         "INNER": x.shape[4],
         "TIME_LAST": time_is_last(x),
         "CARRY": carry,
-        "TILE": (tile(nodes, 64), 64, depth_tile(width, x)),
+        "TILE": (tile(nodes, 64), 64, depth_tile(width, x, precision)),
         "PRECISION": precision,
-        "num_warps": 8 if nodes > 32 else 4,
+        "num_warps": 4 if nodes <= 32 and on_tensor_cores(x, precision) else 8,
         "num_stages": 2,
     }
 

@@ -69,9 +69,16 @@ def pools_first(x: Tensor, slots: int, layer: Layer) -> bool:
     return 5 * first < 4 * last and saved > _WORTH_SEAMS.get(x.device.type, 0)
 
 
+def _channels_last(x: Tensor) -> bool:
+    """Joining and padding make the last axis contiguous, so they need these tensors transposed."""
+    return x.stride(3) == 1 and x.stride(4) != 1
+
+
 def _ends(windows: Tensor, steps: int) -> Tensor:
     """The first `steps` of each slot, then the last, joined along the cases."""
-    return torch.cat([windows[:, :, :steps].mT, windows[:, :, -steps:].mT]).mT
+    if _channels_last(windows):
+        return _ends(windows.mT, steps).mT
+    return torch.cat([windows[:, :, :steps], windows[:, :, -steps:]])
 
 
 class _Ends(torch.autograd.Function):
@@ -92,7 +99,7 @@ class _Ends(torch.autograd.Function):
 
 def _around_seams(ends: Tensor) -> Tensor:
     """`_ends` as (cases, slots + 1, 2·steps, ·, ·): a slot's last steps, then the next's first."""
-    if ends.stride(3) == 1 and ends.stride(4) != 1:
+    if _channels_last(ends):
         return _around_seams(ends.mT).mT
     heads, tails = ends.chunk(2)
     return torch.cat([F.pad(tails, (0,) * 6 + (1, 0)), F.pad(heads, (0,) * 6 + (0, 1))], 2)

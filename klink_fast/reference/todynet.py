@@ -227,7 +227,7 @@ class TodyNet(nn.Module):
 
     def no_weight_decay(self) -> set[str]:
         """Decay would drive the embeddings of unpicked edges to zero, and fix the graph."""
-        return {"embeddings"}
+        return set() if self.embeddings is None else {"embeddings"}
 
     def _layers(self) -> list[Layer]:
         return [block.layer() for block in self.blocks]  # type: ignore[operator]
