@@ -36,12 +36,14 @@ class Picks(NamedTuple):
     """Each row's edges, as a run from one end of the sorted ψ. All are (slots, sensors).
 
     Attributes:
+        order: the rows, from the largest θ down.
         rank: each ψ's place in the downward order.
         front: whether the row's run starts at the largest ψ rather than the smallest.
         own: the place, from that end, of the row's own sensor, which the run skips.
         extent: the run's length, the skipped place included.
     """
 
+    order: Tensor
     rank: Tensor
     front: Tensor
     own: Tensor
@@ -86,11 +88,16 @@ def rank_embedding(embedding: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return values, order, order.scatter(1, order, places)
 
 
+def _sum_ahead(counts: Tensor, order: Tensor) -> Tensor:
+    """For each row, the sum of `counts` over the rows before it in `order`."""
+    queue = counts.gather(1, order)
+    return counts.scatter(1, order, queue.cumsum(1) - queue)
+
+
 def break_ties(above: Tensor, tied: Tensor, order: Tensor, k: int) -> Tensor:
     """Each row's edge count: those `above` the cut, and `tied` ones in the rows' `order`."""
-    queue = tied.gather(1, order)
-    ahead = tied.scatter(1, order, queue.cumsum(1) - queue)
-    return above + (k - above.sum(1, keepdim=True) - ahead).clamp(min=0).minimum(tied)
+    left = k - above.sum(1, keepdim=True) - _sum_ahead(tied, order)
+    return above + left.clamp(min=0).minimum(tied)
 
 
 def pick_edges(theta: Tensor, psi: Tensor, k: int) -> Picks:
@@ -106,7 +113,7 @@ def pick_edges(theta: Tensor, psi: Tensor, k: int) -> Picks:
     count = break_ties(above.long(), tied.long(), order, k)
     front = rows >= 0
     own = torch.where(front, rank, sensors - 1 - rank)
-    return Picks(rank, front, own, count + (own < count))
+    return Picks(order, rank, front, own, count + (own < count))
 
 
 def _runs(picks: Picks) -> tuple[Tensor, Tensor]:
@@ -132,7 +139,7 @@ def factors_of(picks: Picks, theta: Tensor, psi: Tensor, k: int, weighted: bool)
     The first columns hold those of the largest ψ, and the last those of the smallest. A row whose
     run goes deeper is held whole, between them. Each end takes the depth that needs the fewest.
     """
-    rank, front, own, extent = picks
+    order, rank, front, own, extent = picks
     slots, sensors = rank.shape
     width = factor_width(sensors, k)
     line = torch.arange(width, device=rank.device)
@@ -143,7 +150,7 @@ def factors_of(picks: Picks, theta: Tensor, psi: Tensor, k: int, weighted: bool)
     deeper = histogram.sum(2, keepdim=True) - histogram[:, :, :width].cumsum(2)
     first, last = (line + deeper).argmin(2, keepdim=True).unbind(1)
     whole = extent > torch.where(front, first, last)
-    home = (first + whole.cumsum(1) - 1).clamp(min=0)
+    home = (first + _sum_ahead(whole.long(), order)) * whole
 
     # Each row of P, and each column of Q in the order of ψ, is one run less one place.
     begin = torch.where(whole, home, torch.where(front, 0, width - extent))
