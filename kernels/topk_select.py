@@ -178,8 +178,8 @@ def select(theta: Tensor, psi: Tensor, k: int, width: int = 0) -> tuple[Tensor, 
     ranked = theta.new_empty(slots, 2, sensors, dtype=torch.float32)
     rows = theta.new_empty(slots, 5, sensors, dtype=torch.int32)
     columns = rows.new_empty(slots, 3, width)
-    grid = (slots * triton.cdiv(sensors, 32), 2)
-    launch(_sort_kernel, grid, theta, psi, ranked, rows, sensors, BLOCK=32, STEP=128, num_warps=8)
+    grid = (slots * triton.cdiv(sensors, 16), 2)
+    launch(_sort_kernel, grid, theta, psi, ranked, rows, sensors, BLOCK=16, STEP=128, num_warps=8)
     block = triton.next_power_of_2(max(sensors, 32))
     launch(
         _select_kernel,
