@@ -17,7 +17,7 @@ from klink_fast.ops.dygin import Mixing, aggregate
 from klink_fast.reference.todynet_layer import Layer
 
 # The multiply-adds that pooling first must save, to be worth the seams' many small steps.
-_WORTH_SEAMS = {"cpu": 10**8, "cuda": 10**10}
+_WORTH_SEAMS = {"cpu": 3 * 10**7, "cuda": 10**10}
 
 
 class _Folded(NamedTuple):
@@ -64,21 +64,20 @@ def pools_first(x: Tensor, slots: int, layer: Layer) -> bool:
     if _thin(inputs, width):
         first += 4 * seam * inputs * nodes * clusters
     else:
-        first += seam * width * nodes * (2 * inputs + clusters * (slots + 1) // slots)
+        first += seam * width * nodes * (2 * inputs + clusters) * (slots + 1) // slots
     saved = cases * slots * kernel * (last - first)
     return 5 * first < 4 * last and saved > _WORTH_SEAMS.get(x.device.type, 0)
 
 
-def _channels_last(x: Tensor) -> bool:
-    """Joining and padding make the last axis contiguous, so they need these tensors transposed."""
-    return x.stride(3) == 1 and x.stride(4) != 1
-
-
 def _ends(windows: Tensor, steps: int) -> Tensor:
-    """The first `steps` of each slot, then the last, joined along the cases."""
-    if _channels_last(windows):
-        return _ends(windows.mT, steps).mT
-    return torch.cat([windows[:, :, :steps], windows[:, :, -steps:]])
+    """The `steps` on each side of each seam, (cases, slots + 1, 2, steps, ·, ·); zeros outside."""
+    if windows.stride(3) == 1 and windows.stride(4) != 1:
+        return _ends(windows.mT, steps).mT  # So that the channels stay the contiguous axis.
+    cases, slots, _, *rest = windows.shape
+    ends = windows.new_zeros(cases, slots + 1, 2, steps, *rest)
+    ends[:, 1:, 0] = windows[:, :, -steps:]
+    ends[:, :-1, 1] = windows[:, :, :steps]
+    return ends
 
 
 class _Ends(torch.autograd.Function):
@@ -91,18 +90,10 @@ class _Ends(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, grad_ends: Tensor) -> tuple[Tensor, None]:
         # The one reader of the windows is the pooling, so `grad` is a fresh tensor of its own.
-        heads, tails = grad_ends.chunk(2)
-        grad[:, :, : heads.shape[2]] += heads
-        grad[:, :, -tails.shape[2] :] += tails
+        steps = grad_ends.shape[3]
+        grad[:, :, -steps:].add_(grad_ends[:, 1:, 0])
+        grad[:, :, :steps].add_(grad_ends[:, :-1, 1])
         return grad, None
-
-
-def _around_seams(ends: Tensor) -> Tensor:
-    """`_ends` as (cases, slots + 1, 2·steps, ·, ·): a slot's last steps, then the next's first."""
-    if _channels_last(ends):
-        return _around_seams(ends.mT).mT
-    heads, tails = ends.chunk(2)
-    return torch.cat([F.pad(tails, (0,) * 6 + (1, 0)), F.pad(heads, (0,) * 6 + (0, 1))], 2)
 
 
 def _reach(kernel: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -124,7 +115,7 @@ def _on_each_side(per_slot: Tensor) -> Tensor:
 def _thin_seams(ends: Tensor, filters: Tensor, taps: Tensor, route: Route) -> Tensor:
     """The seams from each tap's product with the few input channels, summed for each side."""
     clusters, kernel, _ = taps.shape
-    products = F.linear(_around_seams(ends), taps.flatten(0, 1)).unflatten(4, (clusters, kernel))
+    products = F.linear(ends.flatten(2, 3), taps.flatten(0, 1)).unflatten(4, (clusters, kernel))
     step, sides = _reach(kernel, ends.device)
     # The later slot's window starts again, a kernel's overlap after the earlier one's ends.
     start = step + sides[:, 1:] * (kernel - 1)
@@ -148,7 +139,8 @@ def _pool_first(
     if _thin(inputs, width):
         seams = _thin_seams(ends, filters, taps, route)
     else:
-        seams = convolve_nodes(_around_seams(convolve_channels(ends, filters, route)), taps, route)
+        widened = convolve_channels(ends.flatten(1, 2), _on_each_side(filters).flatten(0, 1), route)
+        seams = convolve_nodes(widened.unflatten(1, (-1, 2)).flatten(2, 3), taps, route)
 
     # The bias is the same for every case: each tap's image of the gain, summed on its side.
     images = F.linear(folded.gain.to(taps.dtype), taps.flatten(0, 1)).to(folded.bias.dtype)

@@ -21,7 +21,7 @@ Adjacency = Tensor | FactoredGraph | None
 
 # The multiply-adds, as written, below which folding the weights and the extra launches cost more
 # than reordering saves.
-_WORTH_REORDERING = {"cpu": 10**9, "cuda": 2 * 10**11, "replayed": 5 * 10**8}
+_WORTH_REORDERING = {"cpu": 5 * 10**8, "cuda": 2 * 10**11, "replayed": 5 * 10**8}
 # From this many sensors on, padding the nodes to a multiple of 16 wastes little.
 _WIDE = 256
 
@@ -50,25 +50,6 @@ def runs_kernels(x: Tensor, backend: str) -> bool:
     return use_triton(backend, x.new_empty(0, dtype=compute_dtype(x)))
 
 
-def _pool(adj: Adjacency, layer: Layer, backend: str) -> tuple[Adjacency, Tensor | None]:
-    """The next layer's graph, and its row sums where they come with it."""
-    if adj is None or layer.taps is None:
-        return adj, None
-    if layer.tap_mix is None:
-        return None, None
-    return pool_graph(layer.taps, layer.tap_mix, adj, "torch" if backend == "torch" else "auto")
-
-
-def _as_written(x: Tensor, adj: Adjacency, layers: list[Layer], backend: str) -> Tensor:
-    x = x[:, None]
-    adj = adj.dense() if isinstance(adj, FactoredGraph) else adj
-    for layer in layers:
-        assert not isinstance(adj, FactoredGraph)
-        x = activate(reference.convolve_and_pool(x, adj, layer), layer)
-        adj, _ = _pool(adj, layer, backend)
-    return x.mean((2, 3))
-
-
 def _reordered(x: Tensor, adj: Adjacency, layers: list[Layer], backend: str) -> Tensor:
     nodes, sums = x.shape[1], None
     route = Route(runs_kernels(x, backend), nodes >= _WIDE)
@@ -87,7 +68,9 @@ def _reordered(x: Tensor, adj: Adjacency, layers: list[Layer], backend: str) -> 
                 x = finish_layer(x, nodes, layer, last, route.triton)
             elif last:
                 x = x[..., :nodes].mean((1, 3))
-            adj, sums = _pool(adj, layer, backend)
+            if adj is not None and layer.taps is not None and layer.tap_mix is not None:
+                pooling = "torch" if backend == "torch" else "auto"
+                adj, sums = pool_graph(layer.taps, layer.tap_mix, adj, pooling)  # type: ignore[type-var]
     return x
 
 
@@ -103,5 +86,7 @@ def embed(x: Tensor, adj: Adjacency, layers: list[Layer], backend: str) -> Tenso
     Returns:
         (cases, last width).
     """
-    stack = _reordered if reordering_pays(x, layers, backend) else _as_written
-    return stack(x, adj, layers, backend)
+    if reordering_pays(x, layers, backend):
+        return _reordered(x, adj, layers, backend)
+    dense = adj.dense() if isinstance(adj, FactoredGraph) else adj
+    return reference.embed(x, dense, layers, activate)

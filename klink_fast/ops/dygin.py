@@ -237,7 +237,7 @@ def aggregate(x: Tensor, mix: Mixing, margins: tuple[int, int], triton: bool) ->
         out = _times(windows if q is None else _times(windows, q), p.mT)
         out = torch.addcmul(out, windows, mix.own.to(x.dtype)[:, None])
     if mix.carry and slots > 1:
-        out[:, 1:] += windows[:, :-1]
+        out[:, 1:].add_(windows[:, :-1])
     return out.unflatten(2, (-1, x.shape[2]))
 
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from klink_fast.errors import InputError
-from klink_fast.reference.graph import pool_adjacency, topk_adjacency
-from klink_fast.reference.todynet_layer import Layer, convolve_and_pool, pad_to_slots, slot_features
+from klink_fast.reference.graph import topk_adjacency
+from klink_fast.reference.todynet_layer import Layer, embed, pad_to_slots, slot_features
 
 GRAPHS = ("dynamic", "static", "frozen", "none")
 
@@ -204,13 +204,7 @@ class TodyNet(nn.Module):
 
     def embed(self, x: Tensor) -> Tensor:
         """The features before the last linear map, (cases, last width)."""
-        x, adj = self._padded(x)[:, None], self._adjacency()
-        for layer in self._layers():
-            x = layer.norm(convolve_and_pool(x, adj, layer))
-            x = F.dropout(layer.activation(x), layer.dropout)
-            if adj is not None and layer.taps is not None and layer.tap_mix is not None:
-                adj = pool_adjacency(layer.taps @ layer.tap_mix, adj)
-        return x.mean((2, 3))
+        return embed(self._padded(x), self._adjacency(), self._layers())
 
     def graph(self, x: Tensor | None = None) -> Tensor:
         """The first layer's edges, (slots, sensors, sensors). They do not depend on `x`."""

@@ -1,4 +1,4 @@
-"""One layer of TodyNet, in the order in which the paper writes it."""
+"""The layers of TodyNet, in the order in which the paper writes them."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from klink_fast.reference.dygin import dygin_aggregate, gcn_aggregate
+from klink_fast.reference.graph import pool_adjacency
 
 
 class Layer(NamedTuple):
@@ -76,6 +77,26 @@ def convolve_and_pool(x: Tensor, adj: Tensor | None, layer: Layer) -> Tensor:
         return x
     pooled = convolve_in_time(x.transpose(1, 2), layer.taps, layer.pool_bias, layer.padding)
     return pooled.transpose(1, 2)
+
+
+def activate(x: Tensor, layer: Layer) -> Tensor:
+    """BatchNorm, the activation and dropout, on (cases, channels, nodes, time)."""
+    return F.dropout(layer.activation(layer.norm(x)), layer.dropout)
+
+
+def embed(
+    x: Tensor,
+    adj: Tensor | None,
+    layers: list[Layer],
+    finish: Callable[[Tensor, Layer], Tensor] = activate,
+) -> Tensor:
+    """All layers, then the mean over nodes and time: (cases, sensors, time) -> (cases, width)."""
+    x = x[:, None]
+    for layer in layers:
+        x = finish(convolve_and_pool(x, adj, layer), layer)
+        if adj is not None and layer.taps is not None and layer.tap_mix is not None:
+            adj = pool_adjacency(layer.taps @ layer.tap_mix, adj)
+    return x.mean((2, 3))
 
 
 def slot_features(x: Tensor, layer: Layer, slots: int) -> Tensor:
