@@ -76,17 +76,30 @@ _pool.register_autograd(_backward, setup_context=_save)
 
 
 def _on_extension(taps: Tensor, mix: Tensor, adj: Graph) -> Graph:
-    nodes = taps.shape[1]
-    parts = torch.cat([adj.P, adj.Q]) if isinstance(adj, FactoredGraph) else adj
+    if isinstance(adj, FactoredGraph):
+        parts = torch.cat([factor.transpose(0, 1) for factor in adj], 1)
+    else:
+        parts = adj.transpose(0, 1)
+    parts = parts.to(compute_dtype(parts))
     # Sizes in multiples of 8 let cuBLAS use its tensor-core kernels.
-    parts = parts.to(compute_dtype(parts)).transpose(0, 1)
-    spare = -nodes % 8
-    parts = F.pad(parts, (0, 0 if isinstance(adj, FactoredGraph) else spare, 0, 0, 0, spare))
+    if spare := -taps.shape[1] % 8:
+        parts = F.pad(parts, (0, 0 if isinstance(adj, FactoredGraph) else spare, 0, 0, 0, spare))
     m, pooled = _pool(taps.float(), mix.float(), parts.flatten(1).contiguous())
     pooled = pooled.unflatten(1, parts.shape[1:]).transpose(0, 1).contiguous()
     if isinstance(adj, FactoredGraph):
         return FactoredGraph(*pooled.unflatten(0, (2, -1)).unbind())
     return pooled @ m.T
+
+
+def _in_pytorch(m: Tensor, adj: Graph) -> Graph:
+    if m.shape[1] > 64:
+        return reference.pool_adjacency(m, adj)
+    # `@` would fold the slots into one product, whose copies cost more than it saves here.
+    if isinstance(adj, FactoredGraph):
+        m = m.expand(adj.P.shape[0], -1, -1)
+        return FactoredGraph(torch.bmm(m, adj.P), torch.bmm(m, adj.Q))
+    m = m.expand(adj.shape[0], -1, -1)
+    return torch.bmm(torch.bmm(m, adj), m.mT)
 
 
 def _check(name: str, weight: Tensor, adj: Tensor | FactoredGraph) -> Tensor:
@@ -147,7 +160,7 @@ def pool_adjacency(m: Tensor, adj: Graph, backend: str = "auto") -> Graph:
         raise InputError(f"m is {tuple(m.shape)}, but must be (clusters, nodes).")
     if _use_extension(backend, m, _check("m", m, adj), pays=m.shape[1] >= LEAST_NODES):
         return _on_extension(m[:, :, None], m.new_ones(1), adj)
-    return reference.pool_adjacency(m, adj)
+    return _in_pytorch(m, adj)
 
 
 def pool_graph(
@@ -173,7 +186,7 @@ def pool_graph(
     if _use_extension(backend, taps, _check("taps", taps, adj), taps.shape[1] >= LEAST_NODES):
         pooled = _on_extension(taps, mix, adj)
     else:
-        pooled = reference.pool_adjacency(taps @ mix, adj)
+        pooled = _in_pytorch(taps @ mix, adj)
     if isinstance(pooled, FactoredGraph):
         totals = pooled.Q.sum(1, keepdim=True, dtype=sum_dtype(pooled.Q.dtype))
         return pooled, (pooled.P * totals).sum(2)
