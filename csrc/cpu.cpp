@@ -43,6 +43,21 @@ void for_clusters(Taps taps, Body body) {
   }
 }
 
+// Its own function, as compilers heed __restrict__ only on parameters: the sums stay in registers.
+template <typename T, typename Size>
+[[gnu::noinline]] void unblend_row(const T* grad, const float* row, const float* __restrict__ mix,
+                                   float* __restrict__ out, float* __restrict__ sums, int64_t nodes,
+                                   Size kernel) {
+  std::fill_n(sums, int64_t{kernel}, 0.f);
+  for (int64_t node = 0; node < nodes; ++node) {
+    const float value = grad[node];
+    for (int64_t tap = 0; tap < kernel; ++tap) {
+      out[node * kernel + tap] = value * mix[tap];
+      sums[tap] += value * row[node * kernel + tap];
+    }
+  }
+}
+
 struct Entry {
   int64_t inner, column;
   float value;
@@ -116,21 +131,9 @@ void unblend(Taps taps, Dtype dtype, const void* grad_m, float* grad_taps, float
   as_dtype(dtype, [&](auto zero) {
     using T = decltype(zero);
     for_clusters(taps, [&](int64_t cluster, auto kernel) {
-      const T* grad = static_cast<const T*>(grad_m) + cluster * taps.padded;
-      const float* row = taps.weight + cluster * taps.nodes * kernel;
-      float* __restrict__ out = grad_taps + cluster * taps.nodes * kernel;
-      for (int64_t node = 0; node < taps.nodes; ++node) {
-        const float value = grad[node];
-        for (int64_t tap = 0; tap < kernel; ++tap) out[node * kernel + tap] = value * taps.mix[tap];
-      }
-      for (int64_t tap = 0; tap < kernel; ++tap) {
-        double total = 0;
-#pragma omp simd reduction(+ : total)
-        for (int64_t node = 0; node < taps.nodes; ++node) {
-          total += static_cast<float>(grad[node]) * row[node * kernel + tap];
-        }
-        shares[cluster * kernel + tap] = total;
-      }
+      const int64_t offset = cluster * taps.nodes * kernel;
+      unblend_row(static_cast<const T*>(grad_m) + cluster * taps.padded, taps.weight + offset,
+                  taps.mix, grad_taps + offset, shares + cluster * kernel, taps.nodes, kernel);
     });
   });
 }
