@@ -3,7 +3,7 @@
     python -m benchmarks.todynet_curves [--seeds 4] [--epochs 8] [--planted-sensors 300]
 
 One task is BasicMotions. The other is noise, with a sine in a tenth of the sensors whose frequency
-gives the class. Dropout is on, so two runs of one seed differ as two seeds do. It prints the mean and
+gives the class. Dropout is on, and the two draw other masks from one seed. It prints the mean and
 the deviation over the seeds of each epoch's training loss, and of the last epoch's test accuracy.
 """
 

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from klink_fast.errors import InputError
 from klink_fast.nn import reordered
 from klink_fast.nn.activation import activate, finish_layer, is_relu
 from klink_fast.nn.norm import scale_and_shift, uses_batch_statistics
@@ -20,8 +21,8 @@ from klink_fast.reference.todynet_layer import Layer
 Adjacency = Tensor | FactoredGraph | None
 
 # The multiply-adds, as written, below which folding the weights and the extra launches cost more
-# than reordering saves.
-_WORTH_REORDERING = {"cpu": 5 * 10**8, "cuda": 2 * 10**11, "replayed": 5 * 10**8}
+# than reordering saves. The CPU's figure is measured; the others come from counting launches.
+_WORTH_REORDERING = {"cpu": 5 * 10**8, "cuda": 8 * 10**10, "replayed": 5 * 10**8}
 # From this many sensors on, padding the nodes to a multiple of 16 wastes little.
 _WIDE = 256
 
@@ -86,6 +87,12 @@ def embed(x: Tensor, adj: Adjacency, layers: list[Layer], backend: str) -> Tenso
     Returns:
         (cases, last width).
     """
+    weight = layers[0].filters
+    if x.device != weight.device or compute_dtype(x) != compute_dtype(weight):
+        raise InputError(
+            f"The input is {x.dtype} on {x.device}, "
+            f"but the model's weights are {weight.dtype} on {weight.device}."
+        )
     if reordering_pays(x, layers, backend):
         return _reordered(x, adj, layers, backend)
     dense = adj.dense() if isinstance(adj, FactoredGraph) else adj

@@ -132,6 +132,26 @@ def test_kernels_match_the_reference(force, options, pool_first, nodes_last, dty
     assert_as_accurate_as_the_reference(fast, plain, torch.randn(2, 37, 11), dtype, training)
 
 
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.triton)])
+def test_weights_in_half_precision(force, backend):
+    force()
+    fast, plain = twins(20, backend, widths=(5, 4), kernel_sizes=(3, 3), slots=2)
+    x = torch.randn(2, 20, 8)
+    got, want = everything(fast.half(), x.clone()), everything(plain, x.clone())
+    assert all(value.isfinite().all() for value in got.values())
+    assert_close(got["out"], want["out"], 8 * torch.finfo(torch.half).eps)
+
+
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.triton)])
+def test_features_for_klink_match_the_reference(force, backend):
+    force()
+    fast, plain = twins(9, backend, widths=(5,), kernel_sizes=(4,))
+    x = torch.randn(2, 9, 11, device=DEVICE)
+    pairs = zip(fast.forward_with_features(x), plain.forward_with_features(x.double()), strict=True)
+    for got, want in pairs:
+        assert_close(got, want, 1e-5)
+
+
 @pytest.mark.triton
 def test_compiles_whole_for_any_batch(force):
     force()
@@ -195,3 +215,5 @@ def test_bad_options_are_named(options, message):
 def test_a_wrong_input_is_named():
     with pytest.raises(InputError, match=r"takes \(cases, 5, time\)"):
         TodyNet(5, 8, 2)(torch.zeros(2, 6, 8))
+    with pytest.raises(InputError, match=r"input is torch\.float64 on cpu"):
+        TodyNet(5, 8, 2)(torch.zeros(2, 5, 8).double())
