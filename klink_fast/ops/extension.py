@@ -21,11 +21,10 @@ from typing import Any
 
 import torch
 
-from klink_fast import csrc
 from klink_fast.errors import InputError, UnavailableError
 from klink_fast.paths import cache_folder
 
-SOURCES = Path(csrc.__path__[0]).resolve()
+SOURCES = (Path(__file__).parents[1] / "csrc").resolve()
 # Torch's stable ABI as of 2.10, which every later release loads.
 FLAGS = ["-O3", "-std=c++20", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
 
