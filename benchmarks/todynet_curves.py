@@ -33,13 +33,13 @@ def planted(sensors, cases=48, length=48):
     return [(x[part].astype("float32"), y[part]) for part in (slice(cases), slice(cases, None))]
 
 
-def curves(model, data, precision, arguments):
+def curves(model, data, widths, precision, arguments):
     """For each seed, the losses and then the accuracy."""
     (x, y), test = data
     recipe = Recipe(epochs=arguments.epochs, batch_size=8, rate=3e-3, precision=precision)
 
     def build():
-        return model(*x.shape[1:], 4, widths=arguments.widths, dropout=0.3)
+        return model(*x.shape[1:], 4, widths=widths, dropout=0.3)
 
     for seed in range(arguments.seeds):
         run = Run(build, Cases(x, y), recipe, watch=Cases(*test), seed=seed)
@@ -52,12 +52,16 @@ def main():
     parser.add_argument("--seeds", type=int, default=4)
     parser.add_argument("--epochs", type=int, default=8)
     parser.add_argument("--planted-sensors", type=int, default=300)
-    parser.add_argument("--widths", type=int, nargs=3, default=(64, 128, 256))
+    parser.add_argument("--planted-widths", type=int, nargs=3, default=(16, 32, 64))
     arguments = parser.parse_args()
-    tasks = {"BasicMotions": basic_motions(), "planted": planted(arguments.planted_sensors)}
+    # Both are large enough for the layers to be reordered.
+    tasks = {
+        "BasicMotions": (basic_motions(), (64, 128, 256)),
+        "planted": (planted(arguments.planted_sensors), arguments.planted_widths),
+    }
     for task, precision in itertools.product(tasks, ("float32", "bfloat16")):
         for package in (reference, models):
-            runs = np.array(list(curves(package.TodyNet, tasks[task], precision, arguments)))
+            runs = np.array(list(curves(package.TodyNet, *tasks[task], precision, arguments)))
             cells = map("{:.3f} ± {:.3f}".format, runs.mean(0), runs.std(0, ddof=1))
             print(task, precision, package.__name__, *cells, sep=" | ", flush=True)
 

@@ -9,6 +9,7 @@ It is a matrix product whose columns are the (time, i) pairs and whose depth is 
 gathered as they load, so nothing is unfolded. FLOPs bound it from 128 channels on, else bytes.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -31,11 +32,23 @@ class Window(NamedTuple):
 
 
 @triton.jit
+def in_runs(steps: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    """The same number, in a form that shows the compiler that RUN divides it."""
+    return steps // RUN * RUN
+
+
+@triton.jit
+def strides_in_runs(s: tl.tuple, RUN: tl.constexpr) -> tl.tuple:
+    """`in_runs` of every stride but that of time."""
+    return in_runs(s[0], RUN), in_runs(s[1], RUN), s[2], in_runs(s[3], RUN), in_runs(s[4], RUN)
+
+
+@triton.jit
 def split_columns(
-    columns: tl.tensor, steps: tl.tensor, INNER: tl.constexpr, TIME_LAST: tl.constexpr
+    columns: tl.tensor, steps: tl.tensor, INNER: tl.constexpr, RUN: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The time and the inner index of each column, so that neighbours are close in memory."""
-    if TIME_LAST:
+    if RUN:
         return columns % steps, columns // steps
     else:
         return columns // INNER, columns % INNER
@@ -140,14 +153,18 @@ def _convolve(
     hop: tl.tensor,
     SHAPE: tl.constexpr,
     INNER: tl.constexpr,
-    TIME_LAST: tl.constexpr,
+    RUN: tl.constexpr,
     RECTIFY: tl.constexpr,
     TILE: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
+    if RUN > 1:
+        out_strides, x_strides = strides_in_runs(out_strides, RUN), strides_in_runs(x_strides, RUN)
+        steps, length = in_runs(steps, RUN), in_runs(length, RUN)
+        first, hop = in_runs(first, RUN), in_runs(hop, RUN)
     b, g, rows, columns = place_tile(slots, steps * INNER, SHAPE[0], TILE[0], TILE[1])
     live = columns < steps * INNER
-    t, i = split_columns(columns, steps, INNER, TIME_LAST)
+    t, i = split_columns(columns, steps, INNER, RUN)
     times = t + first + g * hop
     inside = (rows < SHAPE[0])[:, None] & live[None, :]
     # Starting from the bias keeps a second tile out of the registers.
@@ -191,10 +208,15 @@ def _correlate(
     pieces: tl.tensor,
     SHAPE: tl.constexpr,
     INNER: tl.constexpr,
-    TIME_LAST: tl.constexpr,
+    RUN: tl.constexpr,
     TILE: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
+    if RUN > 1:
+        grad_strides = strides_in_runs(grad_strides, RUN)
+        x_strides = strides_in_runs(x_strides, RUN)
+        steps, length = in_runs(steps, RUN), in_runs(length, RUN)
+        first, hop = in_runs(first, RUN), in_runs(hop, RUN)
     # A piece is one tile of one case's columns, and each program sums `share` of them.
     DEPTH: tl.constexpr = SHAPE[1] * SHAPE[2]
     part, g, rows, depth = place_tile(slots, DEPTH, SHAPE[0], TILE[0], TILE[1])
@@ -205,7 +227,7 @@ def _correlate(
         b = tl.cast(piece // per_case, tl.int64)
         columns = piece % per_case * TILE[2] + tl.arange(0, TILE[2])
         live = columns < steps * INNER
-        t, i = split_columns(columns, steps, INNER, TIME_LAST)
+        t, i = split_columns(columns, steps, INNER, RUN)
         pointers = down_rows(address(grad, grad_strides, b, g, t, i), grad_strides, rows)
         left = tl.load(pointers, mask=(rows < SHAPE[0])[:, None] & live[None, :], other=0.0)
         times = t + first + g * hop
@@ -226,9 +248,12 @@ def pack(weight: Tensor) -> Tensor:
     return (F.pad(rows, (0, extra)) if extra else rows).contiguous()
 
 
-def time_is_last(x: Tensor) -> bool:
-    """Whether time is the contiguous axis of (cases, slots, time, ·, ·)."""
-    return x.stride(2) == 1 and x.shape[3] * x.shape[4] > 1
+def time_run(window: Window, x: Tensor, *others: Tensor) -> int:
+    """0 unless time is the contiguous axis of x; then, how many steps can always load together."""
+    if x.stride(2) != 1 or x.shape[3] * x.shape[4] == 1:
+        return 0
+    counts = [n for t in (x, *others) for n in (*t.stride()[:2], t.shape[2], *t.stride()[3:])]
+    return math.gcd(8, *window, *counts)
 
 
 def grid_for(x: Tensor, tiles: tuple[int, ...]) -> tuple[int]:
@@ -290,7 +315,7 @@ def convolve(
         *(slots, steps, x.shape[2], *window),
         SHAPE=tuple(weight.shape[1:]),
         INNER=inner,
-        TIME_LAST=time_is_last(x),
+        RUN=time_run(window, x, out),
         RECTIFY=rectify,
         **settings,
     )
@@ -314,7 +339,7 @@ def correlate(grad: Tensor, x: Tensor, taps: int, window: Window, precision: str
         *(slots, steps, x.shape[2], *window, share, pieces),
         SHAPE=(rows, taps, width),
         INNER=inner,
-        TIME_LAST=time_is_last(x),
+        RUN=time_run(window, x, grad),
         **settings,
     )
     return partial.sum(0)

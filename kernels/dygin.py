@@ -26,11 +26,13 @@ from klink_fast.kernels.convolution import (
     depth_tile,
     down_rows,
     grid_for,
+    in_runs,
     on_tensor_cores,
     pack,
     place_tile,
     split_columns,
-    time_is_last,
+    strides_in_runs,
+    time_run,
 )
 
 
@@ -69,14 +71,19 @@ def _aggregate(
     h_hop: tl.tensor,
     SHAPE: tl.constexpr,
     INNER: tl.constexpr,
-    TIME_LAST: tl.constexpr,
+    RUN: tl.constexpr,
     CARRY: tl.constexpr,
     TILE: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
+    if RUN > 1:
+        out_strides, x_strides = strides_in_runs(out_strides, RUN), strides_in_runs(x_strides, RUN)
+        h_strides, h_length = strides_in_runs(h_strides, RUN), in_runs(h_length, RUN)
+        steps, span, before = in_runs(steps, RUN), in_runs(span, RUN), in_runs(before, RUN)
+        h_first, h_hop = in_runs(h_first, RUN), in_runs(h_hop, RUN)
     b, g, rows, columns = place_tile(slots, span * INNER, SHAPE[0], TILE[0], TILE[1])
     live = columns < span * INNER
-    tau, c = split_columns(columns, span, INNER, TIME_LAST)
+    tau, c = split_columns(columns, span, INNER, RUN)
     times = tau + h_first + g * h_hop
     total = add_product(
         tl.zeros((TILE[0], TILE[1]), tl.float32),
@@ -124,14 +131,20 @@ def _aggregate_backward(
     before: tl.tensor,
     SHAPE: tl.constexpr,
     INNER: tl.constexpr,
-    TIME_LAST: tl.constexpr,
+    RUN: tl.constexpr,
     CARRY: tl.constexpr,
     TILE: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
+    if RUN > 1:
+        grad_x_strides = strides_in_runs(grad_x_strides, RUN)
+        grad_h_strides = strides_in_runs(grad_h_strides, RUN)
+        grad_strides = strides_in_runs(grad_strides, RUN)
+        x_strides = strides_in_runs(x_strides, RUN)
+        steps, span, before = in_runs(steps, RUN), in_runs(span, RUN), in_runs(before, RUN)
     b, slot, rows, columns = place_tile(slots, steps * INNER, SHAPE[0], TILE[0], TILE[1])
     live = columns < steps * INNER
-    step, c = split_columns(columns, steps, INNER, TIME_LAST)
+    step, c = split_columns(columns, steps, INNER, RUN)
     t = slot * steps + step
     real = rows < SHAPE[0]
     inside = real[:, None] & live[None, :]
@@ -175,7 +188,6 @@ def _settings(x: Tensor, factor: Tensor, carry: bool, precision: str) -> dict[st
     return {
         "SHAPE": (nodes, 1, width),
         "INNER": x.shape[4],
-        "TIME_LAST": time_is_last(x),
         "CARRY": carry,
         "TILE": (tile(nodes, 64), 64, depth_tile(width, x, precision)),
         "PRECISION": precision,
@@ -214,6 +226,7 @@ def aggregate(
         grid_for(out, settings["TILE"]),
         *(out, out.stride(), x, x.stride(), source, source.stride(), packed, packed.stride(0), own),
         *(out.shape[1], window.hop, out.shape[2], -window.first, source.shape[2], *source_window),
+        RUN=time_run(window, x, out, source),
         **settings,
     )
 
@@ -245,6 +258,7 @@ def aggregate_backward(
         *(grad_x, grad_x.stride(), x, x.stride(), grad, grad.stride(), grad_h, grad_h.stride()),
         *(packed, packed.stride(0), own, grad_own),
         *(grad.shape[1], window.hop, grad.shape[2], -window.first),
+        RUN=time_run(window, x, grad_x, *grads),
         **settings,
     )
     return grad_own.sum(0)

@@ -12,7 +12,17 @@ CASES = [
 ]
 
 
+def launch_with_time_last():
+    x = torch.empty(2, 64, 963, 4, 36, dtype=torch.bfloat16).permute(0, 3, 4, 2, 1)
+    h, factor, own = x[:, :, :, :64], torch.empty(4, 963, 64).to(x), torch.empty(4, 963)
+    convolution.convolve(h, x, factor.mT[:, :, None], Window(), "ieee")
+    convolution.correlate(h, x, 1, Window(), "ieee")
+    dygin.aggregate(x, x, h, factor, own, True, Window(0, 36), "ieee")
+    dygin.aggregate_backward(x, x, (x, h), factor, own, True, Window(0, 36), "ieee")
+
+
 def launch_all():
+    launch_with_time_last()
     for dtype, precision, nodes, channels, nodes_last in CASES:
 
         def empty(*shape, dtype=dtype, order=(0, 1, 2, 3, 4) if nodes_last else (0, 1, 2, 4, 3)):

@@ -18,9 +18,9 @@ def laid_out(x, order):
     return torch.empty_permuted(x.shape, order).copy_(x)
 
 
-def inputs(nodes=9, slots=2, width=None):
+def inputs(nodes=9, slots=2, width=None, steps=5):
     graph = [torch.randn(slots, nodes, width or nodes) / 2 for _ in range(2 if width else 1)]
-    return [torch.randn(2, 3, nodes, 5 * slots), torch.tensor([0.3]), *graph]
+    return [torch.randn(2, 3, nodes, steps * slots), torch.tensor([0.3]), *graph]
 
 
 def caller(function, **options):
@@ -34,16 +34,17 @@ def caller(function, **options):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
-    ("layout", "nodes", "slots", "width"),
+    ("layout", "sizes"),
     [
-        ("time last", 67, 3, 5),
-        ("nodes last", 67, 2, None),
-        ("channels last", 75, 2, 35),
-        ("time last", 1, 1, None),
+        ("time last", (67, 3, 5)),
+        ("time last", (19, 2, 3, 12)),
+        ("nodes last", (67, 2)),
+        ("channels last", (75, 2, 35)),
+        ("time last", (1, 1)),
     ],
 )
-def test_is_as_accurate_as_pytorch(backend, dtype, layout, nodes, slots, width):
-    x, *rest = inputs(nodes, slots, width)
+def test_is_as_accurate_as_pytorch(backend, dtype, layout, sizes):
+    x, *rest = inputs(*sizes)
     fast, plain = caller(dygin_aggregate, backend=backend), caller(reference.dygin_aggregate)
     assert_as_accurate(fast, plain, [laid_out(x, LAYOUTS[layout]), *rest], dtype)
 
