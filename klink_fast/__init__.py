@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from klink_fast.dropin import accelerate
+    from klink_fast.dropin.accelerate import accelerate
     from klink_fast.estimators import (
         KLinkClassifier,
         KLinkRegressor,

@@ -117,7 +117,14 @@ class TodyNet(nn.Module):
         settings: every option but `adjacency` as it was resolved, fit for JSON.
     """
 
+    num_sensors: int
+    slots: int
+    edges: int
+    weighted: bool
     adjacency: Tensor | None
+    embeddings: nn.Parameter | None
+    blocks: nn.ModuleList
+    head: nn.Linear
 
     def __init__(
         self,
@@ -155,7 +162,7 @@ class TodyNet(nn.Module):
             raise InputError("An adjacency was given, but graph='none' would ignore it.")
         most = num_sensors * (num_sensors - 1)
         self.edges = min(num_sensors, most) if edges is None else edges
-        if not (isinstance(self.edges, Integral) and 0 <= self.edges <= most):
+        if not (hasattr(self.edges, "__index__") and 0 <= self.edges <= most):
             raise InputError(f"edges is {edges!r}, but {num_sensors} sensors allow 0 to {most}.")
         self.num_sensors, self.slots, self.weighted = num_sensors, slots, weighted
         self.settings = {
