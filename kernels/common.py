@@ -28,6 +28,17 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **meta: Any) -> None:
         kernel[grid](*args, **meta)
 
 
+@triton.jit
+def _nothing(unused: tl.tensor) -> None:
+    pass
+
+
+def try_launch(device: torch.device) -> None:
+    """Raise what the first real launch would. Triton needs a C compiler, and to know the card."""
+    with torch.cuda.device(device):
+        _nothing[(1,)](0)
+
+
 def dot_precision() -> str:
     """The `PRECISION` for `dot` that follows torch's TF32 switch for matrix products."""
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from klink_fast.ops.backends import sum_dtype
+from klink_fast.ops.batching import without_autocast
 from klink_fast.reference.patches import (
     check_counts,
     check_fractions,
@@ -33,6 +35,16 @@ def _propagate(directions: Tensor, features: Tensor) -> Tensor:
     if nodes <= width:
         return directions @ scaled.mT @ features
     return directions @ (scaled.mT @ features)
+
+
+def _recur(lstm: Any, z: Tensor) -> Tensor:
+    if not z.is_cuda:
+        return lstm(z)[0]
+    # cuDNN gives gradients only in training mode, which changes nothing else here.
+    lstm.train(torch.is_grad_enabled())
+    # Under any autocast it would take float16, in which unscaled gradients vanish.
+    with without_autocast(z):
+        return lstm(z.to(lstm.weight_ih_l0.dtype))[0]
 
 
 def _perceptron(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
@@ -129,10 +141,7 @@ class HAGCN(nn.Module):
         """(cases, sensors, time) -> Z, (cases, slots, sensors, encoder width)."""
         z = cut_into_patches(x, self.num_sensors, self.length, self.patch_length).flatten(0, 1)
         for index, lstm in enumerate(self.encoder):
-            if z.is_cuda:
-                # cuDNN gives gradients only in training mode, which changes nothing else here.
-                lstm.train(torch.is_grad_enabled())
-            onward, backward = lstm(z)[0].chunk(2, -1)
+            onward, backward = _recur(lstm, z).chunk(2, -1)
             z = self.dropout(onward + backward) if index else onward + backward
         return F.leaky_relu(z).unflatten(0, (-1, self.slots))
 

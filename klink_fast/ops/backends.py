@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,6 +27,15 @@ def constant_when_compiled(function: Any) -> None:
 
 @functools.cache
 def _device_obstacle(device: torch.device) -> str:
+    reason = _find_obstacle(device)
+    if reason and device.type == "cuda":
+        logging.getLogger("klink_fast").warning(
+            "The Triton kernels are unavailable on %s, so PyTorch stands in: %s.", device, reason
+        )
+    return reason
+
+
+def _find_obstacle(device: torch.device) -> str:
     try:
         import triton
     except ImportError as error:
@@ -39,6 +49,13 @@ def _device_obstacle(device: torch.device) -> str:
     major, minor = torch.cuda.get_device_capability(device)
     if major < 8:
         return f"the kernels need compute capability 8.0, and this card has {major}.{minor}"
+    try:
+        from klink_fast.kernels.common import try_launch
+
+        try_launch(device)
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        return f"Triton cannot launch a kernel here ({type(error).__name__}: {cause})"
     return ""
 
 

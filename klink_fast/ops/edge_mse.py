@@ -56,7 +56,8 @@ def edge_mse(
 
     dtype = sum_dtype(k.dtype)
     # Below this the edges are quicker, and about as large as the float64 copies of z.
-    if rows > max(FEW_ROWS, 5 * width):
+    # Apple's GPUs have no float64.
+    if rows > max(FEW_ROWS, 5 * width) and not z.is_mps:
         return _from_grams(z, k, offset).to(dtype)
     with without_autocast(z):
         return _Direct.apply(z.to(dtype), k.to(dtype), None if offset is None else offset.to(dtype))

@@ -1,6 +1,8 @@
 """The choice of a device, and the switches that make it repeat itself."""
 
 import os
+import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,7 +13,8 @@ from klink_fast.errors import InputError, UnavailableError
 
 def choose_device(device: str | torch.device = "auto") -> torch.device:
     """The GPU for "auto", if there is one. Under torchrun, each process takes its own."""
-    if device == "auto":
+    automatic = device == "auto"
+    if automatic:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     refusal = f"device is {device!r}, but must be 'auto', 'cpu', 'cuda' or the like of 'cuda:1'."
     try:
@@ -29,7 +32,28 @@ def choose_device(device: str | torch.device = "auto") -> torch.device:
         index = int(local) if local and count > 1 else torch.cuda.current_device()
     if index is None or index >= count:
         raise UnavailableError(f"device is '{chosen}', but PyTorch sees {count} GPUs here.")
-    return torch.device("cuda", index)
+    if not (reason := _lack_of_kernels(index)):
+        return torch.device("cuda", index)
+    if not automatic:
+        raise UnavailableError(f"device is '{chosen}', but {reason}.")
+    warnings.warn(f"The CPU is used, since {reason}.", stacklevel=1)
+    return torch.device("cpu")
+
+
+def _lack_of_kernels(index: int) -> str:
+    """Why PyTorch sees this card and yet can run nothing on it, or ""."""
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    card = torch.cuda.get_device_capability(index)
+    # Machine code serves later cards of its own generation, and PTX all later cards.
+    if not built or any(
+        (int(major), int(minor)) <= card and (kind == "compute" or int(major) == card[0])
+        for kind, major, minor in built
+    ):
+        return ""
+    return (
+        f"this build of PyTorch has no kernels for a GPU of compute capability {card[0]}.{card[1]}"
+        "; https://pytorch.org/get-started lists the other builds"
+    )
 
 
 @contextmanager

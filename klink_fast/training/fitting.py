@@ -39,9 +39,14 @@ def fit_many(runs: Iterable[Run], options: Options | None = None) -> list[Result
     runs, options = list(runs), options or Options()
     device = choose_device(options.device)
     processes.join()
-    folders = _folders(runs, options)
     with ExitStack() as stack:
+        if device.type == "cuda":
+            # NCCL sends Python objects through the current device.
+            stack.enter_context(torch.cuda.device(device))
+        folders = _folders(runs, options)
         stack.enter_context(torch.enable_grad())
+        # The caller's autocast would go on using its first copy of each weight.
+        stack.enter_context(torch.autocast(device.type, enabled=False))
         if options.deterministic:
             stack.enter_context(deterministic_algorithms())
         shown = options.progress if processes.is_main_process() else False

@@ -12,12 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from klink_fast.ops.backends import replayed
-
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
 
-# The default generators and capture belong to the process, so threads take turns.
-_TURN = threading.RLock()
+# The default generators, capture and its ban on waits belong to the process, so threads take turns.
+TURN = threading.RLock()
 
 
 class _Graph(NamedTuple):
@@ -54,9 +52,11 @@ class Lane:
 
     def __enter__(self) -> None:
         with ExitStack() as stack:
-            stack.enter_context(_TURN)
+            stack.enter_context(TURN)
             stack.callback(torch.set_rng_state, torch.get_rng_state())
             if self._generator is not None:
+                # Entered from another device, a stream would leave a context on that one.
+                stack.enter_context(torch.cuda.device(self.device))
                 stack.enter_context(torch.cuda.stream(self._stream))
                 # A graph keeps the state that the default generator points to at its capture, and
                 # each replay writes its seed there. Two streams must not share one.
@@ -89,7 +89,6 @@ class Lane:
         graph.replay()
         return graph.output
 
-    @replayed()
     def capture(self, calls: Sequence[Call], model: nn.Module) -> bool:
         """Make graphs of `calls` to `model`, or warn of why not. Each is really run, twice.
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections import Counter
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from klink_fast.errors import InputError, UnavailableError
 from klink_fast.ops.backends import sum_dtype
 from klink_fast.training.cases import Cases, Feed
 from klink_fast.training.devices import is_out_of_memory
-from klink_fast.training.lane import Lane
+from klink_fast.training.lane import TURN, Lane
 from klink_fast.training.learner import input_dtype
 
 # Readings in a batch: on the CPU, few enough for the activations to stay near the cache.
@@ -66,21 +67,27 @@ class Predictor:
                 self._settle()
             if self.model.training:
                 self.model.eval()
-            count, sensors, length = cases.shape
-            size = self.batch_size or _READINGS.get(self._device.type, 2**20) // (sensors * length)
-            size = min(max(size, 1), count)
-            small = size == count and cases.starts is None and cases.x.numel() <= _CAPTURED_READINGS
-            if small and self._captures:
-                return self._replayed(cases.x)
-            while True:
-                try:
-                    return self._batched(cases, size)
-                except RuntimeError as error:
-                    if not is_out_of_memory(error):
-                        raise
-                if size == 1:
-                    raise UnavailableError(f"{self._device} has too little memory for one case.")
-                size //= 2
+            # A graph would go on reading autocast's copies of the weights after they were freed.
+            plain = torch.autocast(self._device.type, enabled=False)
+            with plain, TURN if self._lane.can_capture else nullcontext():
+                return self._predict(cases)
+
+    def _predict(self, cases: Cases) -> np.ndarray:
+        count, sensors, length = cases.shape
+        size = self.batch_size or _READINGS.get(self._device.type, 2**20) // (sensors * length)
+        size = min(max(size, 1), count)
+        small = size == count and cases.starts is None and cases.x.numel() <= _CAPTURED_READINGS
+        if small and self._captures:
+            return self._replayed(cases.x)
+        while True:
+            try:
+                return self._batched(cases, size)
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+            if size == 1:
+                raise UnavailableError(f"{self._device} has too little memory for one case.")
+            size //= 2
 
     def _batched(self, cases: Cases, size: int) -> np.ndarray:
         if cases.starts is None:
@@ -98,6 +105,7 @@ class Predictor:
             self._seen[x.shape] += 1
         self._lane.follow_caller()
         if self._seen[x.shape] == 2:
+            # Not inside `replayed()`: other kernels would round otherwise than in the first call.
             with self._lane:
                 self._captures = self._lane.capture([(self._function, (x,))], self.model)
         with self._lane:

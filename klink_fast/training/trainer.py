@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from klink_fast.errors import InputError
+from klink_fast.ops.backends import replayed
 from klink_fast.training import processes
 from klink_fast.training.cases import Feed, checksum
 from klink_fast.training.checkpoint import Checkpoint, Folder
@@ -135,7 +136,8 @@ class Trainer:
         if self._judge:
             calls += self._judge.calls(batches[0])
         before = {name: tensor.clone() for name, tensor in self._learner.state().items()}
-        self.lane.capture(calls, self.model)
+        with replayed():
+            self.lane.capture(calls, self.model)
         self._learner.adam.take_gradients()
         for name, tensor in self._learner.state().items():
             tensor.copy_(before[name])
