@@ -99,8 +99,8 @@ def _sums(
         scale, bias = _per_channel(table, 1, c, channels), _per_channel(table, 2, c, channels)
     if seed is not None:
         first, second = _keys(seed, b * channels + c)
-    plain = tl.zeros((TILE[0], TILE[1]), tl.float32)
-    weighted = tl.zeros((TILE[0], TILE[1]), tl.float32)
+    plain = tl.full((TILE[0], TILE[1]), 0.0, tl.float32)
+    weighted = tl.full((TILE[0], TILE[1]), 0.0, tl.float32)
     for column in range(start, stop, TILE[1]):
         columns = column + tl.arange(0, TILE[1])
         t, n = columns // nodes, columns % nodes

@@ -3,6 +3,8 @@
 Triton's interpreter has no bfloat16 arithmetic and truncates when it narrows. So kernels widen what
 they load to float32, multiply tiles with `dot` and store through `narrow`; then the interpreter
 and the GPU compute the same thing.
+
+Triton 3.6 cannot compile `tl.zeros` of sizes that come out of a constexpr tuple; `tl.full` it can.
 """
 
 from contextlib import nullcontext

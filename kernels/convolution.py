@@ -169,7 +169,7 @@ def _convolve(
     inside = (rows < SHAPE[0])[:, None] & live[None, :]
     # Starting from the bias keeps a second tile out of the registers.
     if bias is None:
-        total = tl.zeros((TILE[0], TILE[1]), tl.float32)
+        total = tl.full((TILE[0], TILE[1]), 0.0, tl.float32)
     else:
         place = g * bias_strides[0] + rows[:, None] * bias_strides[1] + i[None, :] * bias_strides[2]
         total = tl.load(bias + place, mask=inside, other=0.0).to(tl.float32)
@@ -222,7 +222,7 @@ def _correlate(
     part, g, rows, depth = place_tile(slots, DEPTH, SHAPE[0], TILE[0], TILE[1])
     per_case = tl.cdiv(steps * INNER, TILE[2])
     start = part.to(tl.int32) * share
-    total = tl.zeros((TILE[0], TILE[1]), tl.float32)
+    total = tl.full((TILE[0], TILE[1]), 0.0, tl.float32)
     for piece in range(start, tl.minimum(start + share, pieces)):
         b = tl.cast(piece // per_case, tl.int64)
         columns = piece % per_case * TILE[2] + tl.arange(0, TILE[2])

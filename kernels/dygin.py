@@ -86,7 +86,7 @@ def _aggregate(
     tau, c = split_columns(columns, span, INNER, RUN)
     times = tau + h_first + g * h_hop
     total = add_product(
-        tl.zeros((TILE[0], TILE[1]), tl.float32),
+        tl.full((TILE[0], TILE[1]), 0.0, tl.float32),
         p + g.to(tl.int64) * p_stride,
         rows,
         address(h, h_strides, b, g, times, c),
@@ -152,7 +152,7 @@ def _aggregate_backward(
     latest = tl.max(tl.where(live, t, 0)) + before
     # One row of partial sums for each tile of columns; its row tiles fill different nodes.
     part = (tl.program_id(0) // ((SHAPE[0] + TILE[0] - 1) // TILE[0])).to(tl.int64)
-    total = tl.zeros((TILE[0], TILE[1]), tl.float32)
+    total = tl.full((TILE[0], TILE[1]), 0.0, tl.float32)
     start, stop = tl.maximum(earliest, 0) // steps, tl.minimum(latest // steps + 1, slots)
     # Most tiles lie in one window, so hoisting or prefetching would only take registers.
     for window in tl.range(start, stop, num_stages=1, disable_licm=True):

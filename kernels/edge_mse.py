@@ -223,19 +223,21 @@ def backward(
     cases, slots, rows, _ = z.shape
     offset, grad = None if offset is None else offset.contiguous(), grad.contiguous()
     sides = [(z, z.stride()), (k, (0, *k.stride()))]
+    # From 64 rows on, Triton 3.6 gives float64 products to sm_100's tensor memory, and fails.
+    height = 32 if grams.element_size() == 8 else 64
     for of_k, out in enumerate(gradients):
         (own, own_strides), (other, other_strides) = sides[of_k], sides[1 - of_k]
         matrices = slots if of_k else cases * slots
         launch(
             _edge_mse_backward,
-            (matrices * triton.cdiv(rows, 64), triton.cdiv(own.shape[-1], 32)),
+            (matrices * triton.cdiv(rows, height), triton.cdiv(own.shape[-1], 32)),
             *(own, other, offset, grams, sums, grad, out, own_strides, other_strides),
             *(slots, cases if of_k else 1, rows),
             OWN=own.shape[-1],
             OTHER=other.shape[-1],
             W=grams.shape[-1],
             OF_K=bool(of_k),
-            ROWS=64,
-            num_warps=8 if grams.element_size() == 8 else 4,
+            ROWS=height,
+            num_warps=4,
             num_stages=2,
         )

@@ -42,10 +42,10 @@ def _slot_features(
     places = ((b * slots + g) * sensors + n)[:, None] * CHANNELS + c[None, :]
     series = x + b * x_strides[0] + n.to(tl.int64)[:, None] * x_strides[1]
     if grad is None:
-        total = tl.zeros((TILE[1], TILE[0]), tl.float32)
+        total = tl.full((TILE[1], TILE[0]), 0.0, tl.float32)
     else:
         upstream = tl.load(grad + places, mask=inside, other=0.0).to(tl.float32)
-        total = tl.zeros((TILE[2], TILE[0]), tl.float32)
+        total = tl.full((TILE[2], TILE[0]), 0.0, tl.float32)
     for step in range(steps):
         t = g * steps + step - before + tap
         within = (n < sensors)[:, None] & ((t >= 0) & (t < slots * steps) & (tap < TAPS))[None, :]
