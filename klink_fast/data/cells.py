@@ -9,6 +9,8 @@ from klink_fast.data.messages import quoted
 from klink_fast.data.series import MISSING
 from klink_fast.errors import InputError
 
+TEXT = pd.StringDtype("pyarrow")
+SWITCHES = {"true|on": "1", "false|off": "0"}
 _NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
 _WITH_COMMA = r"^[-+]?[\d. ]*,\d+([eE][-+]?\d+)?$"
 _COMMA_EITHER_WAY = r"^[-+]?[1-9]\d{0,2},\d{3}$"
@@ -20,15 +22,19 @@ def is_text(column: pd.Series) -> bool:
     return column.dtype.kind not in "biufmM"
 
 
+def text_cells(column: pd.Series) -> pa.Array:
+    """Arrow's own functions cost a tenth of pandas' for a column, which a wide table feels."""
+    return pa.array(column.array.astype(TEXT, copy=False))
+
+
 def decimal_mark(table: pd.DataFrame) -> str:
     """Point or comma: the mark that is not always followed by three digits, as thousands are."""
-    texts = {
-        name: column.astype("string[pyarrow]") for name, column in table.items() if is_text(column)
-    }
+    texts = {name: column for name, column in table.items() if is_text(column)}
     doubt = None
     for name, column in texts.items():
-        commas = column[column.str.contains(",", regex=False, na=False)]
-        commas = commas[commas.str.match(_WITH_COMMA)]
+        if not pc.any(pc.match_substring(text_cells(column), ",")).as_py():
+            continue
+        commas = column[column.str.match(_WITH_COMMA, na=False)]
         if not commas.str.match(_COMMA_EITHER_WAY).all():
             return ","
         if doubt is None and len(commas):
@@ -51,7 +57,7 @@ def parse_numbers(column: pd.Series, decimal: str) -> tuple[np.ndarray, np.ndarr
         if unreadable.any():
             return np.full(len(column), np.nan), unreadable
         return column.to_numpy(float, na_value=np.nan), unreadable
-    cells = pa.array(column.astype("string[pyarrow]"))
+    cells = text_cells(column)
     cells = pc.if_else(pc.is_in(cells, pa.array(MISSING)), None, cells)
     if decimal == ".":
         try:
@@ -70,8 +76,8 @@ def _floats(cells: pa.Array) -> np.ndarray:
 
 def _plain_spelling(cells: pa.Array, decimal: str) -> pa.Array:
     cells = pc.replace_substring(cells, "−", "-")
-    for word, digit in (("true", "1"), ("false", "0")):
-        cells = pc.replace_substring_regex(cells, f"(?i)^{word}$", digit)
+    for word, digit in SWITCHES.items():
+        cells = pc.replace_substring_regex(cells, f"(?i)^({word})$", digit)
     marks = "[{}'’ \u00a0\u202f]".format("," if decimal == "." else ".")
     grouped = pc.match_substring_regex(
         cells, rf"^[-+]?[1-9]\d{{0,2}}({marks}\d{{3}})+([{decimal}]\d*)?$"
@@ -93,6 +99,16 @@ def readings(column: pd.Series, decimal: str, dtype: type = np.float32) -> np.nd
             "Mend the cell, empty it if the value is missing, or delete a row of units."
         )
     return values.astype(dtype)
+
+
+def complete(column: pd.Series) -> pd.Series:
+    """The column, which must have no empty cell."""
+    if (missing := np.flatnonzero(column.isna())).size:
+        raise InputError(
+            f"{place(column, missing[0])} has nothing in {quoted(column.name)}. "
+            "Fill it in, or delete the row if it holds units or totals."
+        )
+    return column
 
 
 def place(rows: pd.Series | pd.DataFrame, position: int) -> str:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
+from functools import lru_cache
 
 import numpy as np
 import pandas as pd
@@ -19,8 +20,8 @@ _NAMES = {
     "group": rf"(group|subject|user|participant|patient|person|engine|unit|machine|device){_ID}",
     "time": r"t|ts|cycle|frame|step|seconds|date(_?time)?|"
     r"time(_?(stamp|step|point|index|idx|id)s?)?(_(s|sec|ms|us|ns|utc))?",
-    "sensor": rf"(sensor|channel|variable|dim|dimension|signal|metric|tag|feature){_ID}",
-    "value": r"values?|reading|measurement",
+    "sensor": rf"(sensor|channel|variable|dim|dimension|signal|metric|tag|feature|parameter){_ID}",
+    "value": r"val|values?|reading|measurement",
 }
 _INDEX = r"unnamed_\d+|(row_?)?(index|idx)|row(_?(id|no|nr|num|number))?|level_0"
 _NOTE = r"(note|remark|comment|description)s?"
@@ -28,7 +29,7 @@ _OTHER_ID = r".+_(id|idx)"
 _COUNTED_TIME = re.compile(r"((.*_)?(t|time|step|att)_?)?\d+")
 _DATE = r"\d{1,4}[-/.]\d\d?[-/.]\d{2,4}\b|\d\d?:\d\d"
 # Fewer steps than this can rise or stand still by chance.
-_EVIDENCE = 10
+EVIDENCE = 10
 
 
 @dataclass
@@ -47,6 +48,7 @@ class Roles:
         return [name for name in names if name] + self.time
 
 
+@lru_cache(maxsize=2**14)
 def plain_name(name: str) -> str:
     """`subject_id` for "Subject ID" or "subjectId", and `time` for "Time (s)"."""
     name = re.sub(r"[(\[].*", "", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))
@@ -68,7 +70,7 @@ def _suggests(column: pd.Series, role: str, decimal: str) -> bool:
     values, _ = parse_numbers(column.iloc[:1000], decimal)
     changes = np.diff(values := values[np.isfinite(values)])
     wanders = min((changes > 0).sum(), (changes < 0).sum()) > 0.3 * len(changes)
-    return not (wanders and (values % 1).any() and len(np.unique(values)) > _EVIDENCE)
+    return not (wanders and (values % 1).any() and len(np.unique(values)) > EVIDENCE)
 
 
 def find_columns(names: list[str], available: list[str], option: str) -> list[str]:
@@ -128,7 +130,7 @@ def _ambiguous(role: str, names: list[str]) -> InputError:
 def _holds_dates(column: pd.Series) -> bool:
     if not is_text(column):
         return column.dtype.kind in "mM"
-    sample = column.iloc[:_EVIDENCE].dropna()
+    sample = column.iloc[:EVIDENCE].dropna()
     return len(sample) > 0 and bool(sample.str.match(_DATE).all())
 
 
@@ -142,6 +144,17 @@ def candidate_sensors(table: pd.DataFrame, roles: Roles, decimal: str) -> list[s
         and not _is_named(name, f"{_INDEX}|{_NOTE}")
         and not any(_suggests(column, role, decimal) for role in ("label", "case", "group", "time"))
     ]
+
+
+def is_remark(column: pd.Series, decimal: str) -> bool:
+    """Whether the column is words that tell no rows apart: occasional notes, or one throughout."""
+    if not is_text(column) or not len(filled := column.array.dropna()):
+        return False
+    # Nearly every column is ruled out by its first cell.
+    if not parse_numbers(pd.Series(filled[:1]), decimal)[1].all():
+        return False
+    idle = 2 * len(filled) < len(column) or len(filled.unique()) == 1
+    return idle and bool(parse_numbers(pd.Series(filled), decimal)[1].all())
 
 
 def not_a_sensor(name: str, evidence: str, *options: str) -> InputError:
@@ -167,12 +180,15 @@ def check_sensor(
         same_recording: (rows - 1,), whether a row and the next belong to one recording.
         times, labels: (rows,) numbers, if the table has such a column.
     """
+    if np.isnan(values).any():
+        # An empty cell must not hide what a column is.
+        values = pd.Series(values).ffill().bfill().fillna(0).to_numpy()
     changes = np.diff(values)
     steps = changes[same_recording]
     whole = not (values % 1).any()
     if whole and _is_named(name, _OTHER_ID):
         raise not_a_sensor(name, "is named like an id", "case", "group")
-    if len(steps) < _EVIDENCE or not changes.any():
+    if len(steps) < EVIDENCE or not changes.any():
         return
     counts_rows = values[0] in (0, 1) and (steps == 1).all()
     if counts_rows or (times is None and (steps > 0).all()):
@@ -182,12 +198,15 @@ def check_sensor(
     if not whole:
         return
     distinct, runs = len(np.unique(values)), np.count_nonzero(changes) + 1
-    if runs * _EVIDENCE <= len(values):
+    if runs * EVIDENCE <= len(values):
         if labels is None or runs == distinct:
             raise not_a_sensor(name, "holds whole numbers in long runs", "label", "case", "group")
-        if np.array_equal(changes != 0, np.diff(labels) != 0):
+        relabelled = np.diff(labels) != 0
+        if np.array_equal(changes != 0, relabelled):
             raise not_a_sensor(name, "changes exactly when the label does", "label")
-    if times is not None and distinct * _EVIDENCE <= len(values):
+        if relabelled.sum() * EVIDENCE <= len(values) and not changes[~relabelled].any():
+            raise not_a_sensor(name, "changes only when the label does", "label")
+    if times is not None and distinct * EVIDENCE <= len(values):
         tied = same_recording & (np.diff(times) == 0)
         if tied.mean() > 0.4 and changes[tied].all():
             raise not_a_sensor(name, "tells apart the rows that share a time", "group", "case")
@@ -196,7 +215,7 @@ def check_sensor(
 def check_is_log(sensors: list[str], labels_flicker: bool) -> None:
     """With no time and no case column, each row might be a whole series."""
     counted = len(sensors) > 1 and all(_COUNTED_TIME.fullmatch(plain_name(s)) for s in sensors)
-    numbered = len(sensors) > 2 * _EVIDENCE and all(name[-1].isdecimal() for name in sensors)
+    numbered = len(sensors) > 2 * EVIDENCE and all(name[-1].isdecimal() for name in sensors)
     if counted or numbered or labels_flicker:
         raise InputError(
             f"There is no time column, and {listing(sensors)} may be steps in time. Give "

@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 from pyarrow import parquet
 
-from klink_fast.data.cells import is_text
+from klink_fast.data.cells import TEXT, is_text, text_cells
 from klink_fast.data.files import open_seekable, open_text
 from klink_fast.data.limits import check_size
 from klink_fast.data.messages import listing, quoted
@@ -117,7 +118,7 @@ def _parse(body: str, delimiter: str, names: list[str], skipped: int) -> pd.Data
 
 
 def _to_frame(table: pa.Table) -> pd.DataFrame:
-    return table.to_pandas(types_mapper={pa.string(): pd.StringDtype("pyarrow")}.get)
+    return table.to_pandas(types_mapper={pa.string(): TEXT}.get)
 
 
 def load_parquet(path: Path) -> pd.DataFrame:
@@ -150,21 +151,25 @@ def from_pandas(frame: pd.DataFrame) -> pd.DataFrame:
     return tidy(frame.set_axis(pd.RangeIndex(1, len(frame) + 1, name="Row")))
 
 
+def _trimmed(column: pd.Series) -> pd.arrays.ArrowStringArray:
+    cells = pc.utf8_trim_whitespace(text_cells(column))
+    return pd.arrays.ArrowStringArray(pc.if_else(pc.equal(cells, ""), None, cells))
+
+
 def tidy(frame: pd.DataFrame) -> pd.DataFrame:
     """Trim names and text, make empty cells NA, and drop empty rows and nameless empty columns."""
-    columns: dict[str, pd.Series] = {}
+    columns = {}
     names = [str(name).strip() for name in frame.columns]
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise InputError(f"More than one column is named {listing(repeated)}.")
     for position, (name, (_, column)) in enumerate(zip(names, frame.items(), strict=True)):
         if isinstance(column.dtype, pd.CategoricalDtype):
             column = column.astype(object)
-        if is_text(column := column.infer_objects()):
-            column = column.astype("string[pyarrow]").str.strip()
-            column = column.mask(column == "")
-        if name or column.notna().any():
-            columns[name or f"Unnamed: {position}"] = column
-    frame = pd.DataFrame(columns).dropna(how="all")
+        column = column.infer_objects() if column.dtype == object else column
+        values = _trimmed(column) if is_text(column) else column.array
+        if name or not values.isna().all():
+            columns[name or f"Unnamed: {position}"] = values
+    frame = pd.DataFrame(columns, frame.index).dropna(how="all")
     if frame.empty:
         raise InputError("The table has no rows.")
     return frame

@@ -18,6 +18,22 @@ def is_continuous(y: np.ndarray) -> bool | None:
     return True if (numbers % 1).any() else None
 
 
+def one_spelling(labels: pd.Series) -> pd.Series:
+    """Numbered classes, each as it is first spelt: a column with a gap is saved with 1.0 for 1."""
+    spelt = pd.Series(labels.dropna().unique())
+    whole = spelt.str.replace(r"[.,]0+$", "", regex=True)
+    # Beside words, or as the only two classes, 1 and 1.0 are names that were meant to differ.
+    if whole.is_unique or whole.nunique() == 1 or not whole.str.fullmatch(r"-?\d+").all():
+        return labels
+    return labels.map(dict(zip(spelt, spelt.groupby(whole).transform("first"), strict=True)))
+
+
+def runs(labels: pd.Series) -> np.ndarray:
+    """The lengths of the runs of one label."""
+    codes = pd.factorize(labels.dropna())[0]
+    return np.diff(np.flatnonzero(np.diff(codes, prepend=-1, append=-1)))
+
+
 def settle_labels(y: np.ndarray, continuous: bool | None) -> np.ndarray:
     """Float64 if `continuous`; otherwise the labels unchanged, text as an array of str."""
     if continuous:

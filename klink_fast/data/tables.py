@@ -1,30 +1,28 @@
 """Cases from a table, long or wide, or from a log cut into windows."""
 
+import re
+import warnings
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from klink_fast.data import columns
+from klink_fast.data import columns, logs
 from klink_fast.data.arff import load_arff_table
-from klink_fast.data.cells import decimal_mark, is_text, parse_numbers, place, readings
+from klink_fast.data.cells import SWITCHES, decimal_mark, is_text, parse_numbers, place, readings
 from klink_fast.data.columns import Roles
 from klink_fast.data.dataset import Dataset
 from klink_fast.data.files import content_name
 from klink_fast.data.frames import from_pandas, load_delimited, load_parquet
-from klink_fast.data.labels import is_continuous
-from klink_fast.data.limits import check_size
+from klink_fast.data.labels import is_continuous, one_spelling, runs
+from klink_fast.data.long import pivot
 from klink_fast.data.messages import listing, quoted
+from klink_fast.data.rows import Rows, in_order, stamps
 from klink_fast.data.series import stack_if_equal
-from klink_fast.data.times import parse_times
-from klink_fast.data.windows import Windows, window_starts
 from klink_fast.errors import InputError
 
-DEFAULT_WINDOW = 64
-_SHORTEST_DEFAULT_WINDOW = 8
 Column = str | bool | None
 
 
@@ -62,43 +60,39 @@ def read_table(
     decimal = decimal or decimal_mark(table)
     roles = columns.assign_roles(table, given, sensors or [], decimal)
 
-    recording = _recordings(table, roles)
-    times = _times(table, roles, decimal, date_format)
-    order = _order(table, roles, recording, times)
-    table, recording = table.iloc[order], recording[order]
-    times = None if times is None else times[order]
+    rows = in_order(table, roles, decimal, date_format)
     if roles.sensor:
-        table, recording, names, series = _pivot(table, roles, recording, times, sensors, decimal)
+        rows, names, series = pivot(rows, roles, sensors, decimal)
     else:
-        names, series = _wide(table, roles, recording, times, sensors, decimal)
+        names, series = _wide(rows, roles, sensors, decimal)
 
-    lengths = np.bincount(recording)
+    table, lengths = rows.table, np.bincount(rows.recording)
     labels, continuous = _labels(table, roles, decimal, continuous)
-    flicker = labels is not None and not continuous and _runs(labels).mean() < 2
+    flicker = labels is not None and not continuous and runs(labels).mean() < 2
     if not (roles.time or roles.case or roles.sensor or window or like):
         columns.check_is_log(names, flicker)
     # After training on whole cases, a table with no case column is one case.
     whole_cases = roles.case or ("case" in (like or {}) and "window" not in (like or {}))
-    if whole_cases and not window and not step and _one_label_each(labels, recording):
-        X: Any = _cases(series, lengths)
-        rows = np.cumsum(lengths) - 1
-        y = None if labels is None else _case_labels(labels, recording)
-        ids = _text_or_values(table[roles.case].iloc[rows]) if roles.case else None
-        owner = roles.group
+    if whole_cases and not window and not step and _one_label_each(labels, rows.recording):
+        X: Any = stack_if_equal(np.split(series, np.cumsum(lengths)[:-1], axis=1))
+        lasts = table.iloc[np.cumsum(lengths) - 1]
+        labels = None if labels is None else _case_labels(labels, rows.recording)
+        ids, owner = lasts[roles.case] if roles.case else None, roles.group
     else:
         # No class changes at almost every step, but a count such as remaining life does.
         if flicker and continuous is None:
             continuous = True
-        window = window or _default_window(lengths, None if continuous else labels)
+        window = window or logs.default_window(lengths, None if continuous else labels)
         step = step or max(window // 2, 1)
-        X, y = _windows(series, lengths, window, step, labels, continuous)
-        rows = X.starts + window - 1
-        ids = _stamps(table, roles).to_numpy()[rows] if roles.time else table.index.to_numpy()[rows]
-        owner = roles.group or roles.case
-    groups = _text_or_values(table[owner].iloc[rows]) if owner else None
+        X = logs.cut(series, rows, window, step)
+        if labels is not None:
+            X, labels = logs.with_labels(X, labels, continuous)
+        lasts = table.iloc[X.starts + window - 1]
+        ids, owner = _window_ids(lasts, roles), roles.group or roles.case
+    y, groups = _array(labels), _array(lasts[owner] if owner else None)
     options = {role: name or given[role] for role, name in asdict(roles).items()}
     options |= {"sensors": names, "window": window, "step": step}
-    return Dataset(X, y, names, groups, continuous=continuous, options=options, ids=ids)
+    return Dataset(X, y, names, groups, continuous=continuous, options=options, ids=_array(ids))
 
 
 def _load(source: Path | pd.DataFrame, delimiter: str | None, encoding: str | None) -> pd.DataFrame:
@@ -120,128 +114,50 @@ def _inherited(role: str, name: Any, table: pd.DataFrame) -> Any:
     return False if role == "label" else None
 
 
-def _complete(table: pd.DataFrame, name: str) -> pd.Series:
-    if (missing := np.flatnonzero(table[name].isna())).size:
-        raise InputError(
-            f"{place(table, missing[0])} has nothing in {quoted(name)}. "
-            "Fill it in, or delete the row if it holds units or totals."
-        )
-    return table[name]
-
-
-def _text_or_values(column: pd.Series) -> np.ndarray:
+def _array(column: pd.Series | None) -> np.ndarray | None:
+    if column is None:
+        return None
     return column.to_numpy(object, na_value=None) if is_text(column) else column.to_numpy()
 
 
-def _recordings(table: pd.DataFrame, roles: Roles) -> np.ndarray:
-    """(rows,), numbered as they first appear. Two subjects may each have a trial 1."""
-    keys = [_complete(table, name) for name in (roles.group, roles.case) if name]
-    return (
-        table.groupby(keys, sort=False).ngroup().to_numpy() if keys else np.zeros(len(table), int)
-    )
-
-
-def _stamps(table: pd.DataFrame, roles: Roles) -> pd.Series:
-    first, *others = (_complete(table, name) for name in roles.time)
-    return first.astype(str).str.cat([c.astype(str) for c in others], " ") if others else first
-
-
-def _times(
-    table: pd.DataFrame, roles: Roles, decimal: str, date_format: str | None
-) -> np.ndarray | None:
-    if not roles.time:
-        return None
-    stamps = _stamps(table, roles)
-    # Whole numbers stay text here: nanoseconds since 1970 do not fit a float.
-    if is_text(stamps) and not date_format and not stamps.str.isdecimal().all():
-        numbers, _ = parse_numbers(stamps, decimal)
-        if np.isfinite(numbers).all():
-            return numbers
-    return parse_times(stamps, partial(place, table), date_format)
-
-
-def _order(
-    table: pd.DataFrame, roles: Roles, recording: np.ndarray, times: np.ndarray | None
-) -> np.ndarray:
-    """Rows by recording and time. A coarse clock may repeat a time, but not come back to one."""
-    as_written = np.argsort(recording, kind="stable")
-    if times is None:
-        return as_written
-    order = np.lexsort((times, recording))
-    tied = np.flatnonzero((np.diff(times[order]) == 0) & (np.diff(recording[order]) == 0))
-    if tied.size and not roles.sensor and not np.array_equal(order, as_written):
-        raise InputError(
-            f"{place(table, order[tied[0] + 1])} has the same time as "
-            f"{place(table, order[tied[0]]).lower()}, and the rows are not in order of time. "
-            "Give case=... if a column tells recordings apart, or time=False to keep the "
-            "rows' order."
-        )
-    return order
+def _window_ids(lasts: pd.DataFrame, roles: Roles) -> pd.Series:
+    """Where each window ends. `groups` tells whose it is, but holds only one of group and case."""
+    ends = stamps(lasts, roles) if roles.time else lasts.index.to_series()
+    if roles.group and roles.case:
+        return lasts[roles.case].astype(str) + " " + ends.astype(str).to_numpy()
+    return ends
 
 
 def _wide(
-    table: pd.DataFrame,
-    roles: Roles,
-    recording: np.ndarray,
-    times: np.ndarray | None,
-    sensors: list[str] | None,
-    decimal: str,
+    rows: Rows, roles: Roles, sensors: list[str] | None, decimal: str
 ) -> tuple[list[str], np.ndarray]:
     """The sensors' names, and (sensors, rows)."""
+    table = rows.table
     names = columns.candidate_sensors(table, roles, decimal)
+    remarks = [name for name in names if columns.is_remark(table[name], decimal)]
+    names = [name for name in names if name not in remarks]
     if sensors:
         asked = [name for name in sensors if name in table and name not in roles.columns()]
         names = columns.find_columns(sensors, list(dict.fromkeys(names + asked)), "sensors")
+    elif remarks:
+        warnings.warn(f"Left out, as text and not readings: {listing(remarks)}.", stacklevel=5)
     if not names:
         raise InputError(f"None of the columns {listing(table)} is a sensor. Give sensors=....")
     labels = pd.factorize(table[roles.label])[0] if roles.label else None
-    same_recording = np.diff(recording) == 0
+    same_recording = np.diff(rows.recording) == 0
     series = np.empty((len(names), len(table)), np.float32)
     for row, name in zip(series, names, strict=True):
         try:
             row[:] = values = readings(table[name], decimal, np.float64)
         except InputError:
-            if sensors or parse_numbers(table[name], decimal)[1].mean() <= 0.5:
+            filled = table[name].dropna()
+            if sensors or parse_numbers(filled, decimal)[1].mean() <= 0.5:
                 raise
-            evidence = f"holds text such as {quoted(table[name].dropna().iloc[0])}"
+            evidence = f"holds text such as {quoted(filled.iloc[0])}"
             raise columns.not_a_sensor(name, evidence, "label", "case", "group", "time") from None
         if not sensors:
-            columns.check_sensor(name, values, same_recording, times, labels)
+            columns.check_sensor(name, values, same_recording, rows.times, labels)
     return names, series
-
-
-def _pivot(
-    table: pd.DataFrame,
-    roles: Roles,
-    recording: np.ndarray,
-    times: np.ndarray | None,
-    sensors: list[str] | None,
-    decimal: str,
-) -> tuple[pd.DataFrame, np.ndarray, list[str], np.ndarray]:
-    """A long table's row and recording for each step, its sensors' names, and (sensors, steps)."""
-    spelt = _complete(table, str(roles.sensor)).astype(str)
-    names = list(spelt.sort_index().unique())
-    names = columns.find_columns(sensors, names, "sensors") if sensors else names
-    sensor = pd.Index(names).get_indexer(spelt)
-    if times is None:
-        times = table.groupby([recording, sensor]).cumcount().to_numpy()
-    step = table.groupby([recording, times]).ngroup().to_numpy()
-    used = sensor >= 0
-    if (again := np.flatnonzero(pd.Index(step * len(names) + sensor).duplicated() & used)).size:
-        raise InputError(
-            f"{place(table, again[0])} gives {quoted(spelt.iloc[again[0]])} a second value at one "
-            "time. Give case=... if a column tells recordings apart."
-        )
-    _, first = np.unique(step, return_index=True)
-    check_size(4 * len(names) * len(first), 4 * len(table), "With its gaps filled")
-    series = np.full((len(names), len(first)), np.nan, np.float32)
-    series[sensor[used], step[used]] = readings(table[roles.value][used], decimal)
-    steps = table.iloc[first].copy()
-    if roles.label:
-        if not _one_label_each(table[roles.label], step):
-            raise InputError(f"{quoted(roles.label)} differs between sensors at one time.")
-        steps[roles.label] = table[roles.label].groupby(step).first().array
-    return steps, recording[first], names, series
 
 
 def _labels(
@@ -256,59 +172,26 @@ def _labels(
         return None, None
     if continuous is None:
         name = columns.plain_name(roles.label)
-        numbers, words = parse_numbers(labels.dropna().drop_duplicates(), decimal)
-        if words.any() or labels.dtype.kind == "b" or "class" in name.split("_"):
+        distinct = labels.dropna().drop_duplicates()
+        numbers, words = parse_numbers(distinct, decimal)
+        switch = re.fullmatch("|".join(SWITCHES), str(distinct.iloc[0]), re.IGNORECASE)
+        if words.any() or switch or "class" in name.split("_"):
             continuous = False
         else:
             known = numbers[~np.isnan(numbers)]
             continuous = name in ("rul", "remaining_life") or is_continuous(known)
     if continuous:
         labels = pd.Series(readings(labels, decimal, np.float64), labels.index)
-    return labels, continuous
+    return (one_spelling(labels) if is_text(labels) else labels), continuous
 
 
 def _one_label_each(labels: pd.Series | None, owner: np.ndarray) -> bool:
     return labels is None or labels.groupby(owner).nunique().max() <= 1
 
 
-def _case_labels(labels: pd.Series, recording: np.ndarray) -> np.ndarray:
+def _case_labels(labels: pd.Series, recording: np.ndarray) -> pd.Series:
     y = labels.groupby(recording).first()
     if y.isna().any():
         row = int(np.searchsorted(recording, y.isna().argmax()))
         raise InputError(f"{place(labels, row)} belongs to a case that has no label.")
-    return _text_or_values(y)
-
-
-def _cases(series: np.ndarray, lengths: np.ndarray) -> np.ndarray | list[np.ndarray]:
-    return stack_if_equal(np.split(series, np.cumsum(lengths)[:-1], axis=1))
-
-
-def _runs(labels: pd.Series) -> np.ndarray:
-    """The lengths of the runs of one label."""
-    codes = pd.factorize(labels.dropna())[0]
-    return np.diff(np.flatnonzero(np.diff(codes, prepend=-1, append=-1)))
-
-
-def _default_window(lengths: np.ndarray, classes: pd.Series | None) -> int:
-    """Short enough for every recording to give a window, and for most to hold one class."""
-    usual = DEFAULT_WINDOW if classes is None else int(np.median(_runs(classes)))
-    window = max(min(DEFAULT_WINDOW, usual, lengths.min()), _SHORTEST_DEFAULT_WINDOW)
-    return int(min(window, lengths.max()))
-
-
-def _windows(
-    series: np.ndarray,
-    lengths: np.ndarray,
-    window: int,
-    step: int,
-    labels: pd.Series | None,
-    continuous: bool | None,
-) -> tuple[Windows, np.ndarray | None]:
-    windows = Windows(series, window_starts(lengths, window, step), window)
-    if labels is None:
-        return windows, None
-    # The class in the middle fills most of a window in which the class changes once.
-    y = labels.iloc[windows.starts + (window - 1 if continuous else window // 2)]
-    if y.isna().all():
-        raise InputError(f"With window={window} and step={step}, no window falls on a label.")
-    return windows[y.notna().to_numpy()], _text_or_values(y.dropna())
+    return y

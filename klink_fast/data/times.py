@@ -1,5 +1,6 @@
-"""Timestamps, which serve only to put readings in order."""
+"""Timestamps, which put readings in order and show where a log pauses."""
 
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,30 +20,40 @@ _DAYS = [
 ]
 # Spreadsheets' two-digit years and twelve-hour clocks, which pandas does not guess.
 _FORMATS = _CLOCKS + _DAYS + [f"{day} {clock}" for day in _DAYS for clock in _CLOCKS[:-1]]
+# Dates that are written as numbers, by how many digits they have.
+_COMPACT = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+# In microseconds, which `parse_times` gives for a time of day.
+DAY = 86_400 * 10**6
+
+
+def is_clock(stamp: str) -> bool:
+    """Whether this is a time of day with no date."""
+    return bool(re.fullmatch(r"(?i)\d\d?:[\d:.,]+ ?([ap]m)?", stamp))
 
 
 def parse_times(stamps: Any, where: Callable[[int], str], date_format: str | None) -> np.ndarray:
     """Numbers that sort as the timestamps do.
 
     01/02/2024 can be read two ways. That matters only if they order the readings differently:
-    then the way that keeps the file's own order is taken, and if neither does, the user is asked.
-    `where` names the place of a timestamp, given its position.
+    then the way that keeps or reverses the file's order is taken, and if neither does, the user is
+    asked. `where` names the place of a timestamp, given its position.
     """
     stamps = pd.Series(stamps)
     if stamps.dtype.kind in "iufmM":
-        return stamps.to_numpy() if stamps.dtype.kind in "iuf" else stamps.array.asi8
+        return _evenly(stamps.to_numpy()) if stamps.dtype.kind in "iuf" else stamps.array.asi8
     codes, texts = pd.factorize(stamps.astype(str).str.strip())
-    numbers = pd.to_numeric(texts, errors="coerce").to_numpy()
-    if date_format is None and np.isfinite(numbers).all():
-        return numbers[codes]
-
-    readings, failed = [], np.isfinite(numbers).argmin()
+    readings, failed = [], np.intp(0)
+    if date_format is None and pd.notna(pd.to_numeric(texts[0], errors="coerce")):
+        numbers = pd.to_numeric(texts, errors="coerce").to_numpy()
+        if np.isfinite(numbers).all():
+            return _evenly(numbers)[codes]
+        failed = np.isfinite(numbers).argmin()
     for spelling in [date_format] if date_format else _spellings(texts[0]):
         times = pd.to_datetime(texts, format=spelling, errors="coerce", utc=True)
         if times.isna().any():
             failed = times.isna().argmax()
         else:
-            readings.append(times.asi8)
+            readings.append((times.as_unit("us") if is_clock(texts[0]) else times).asi8)
     if not readings:
         raise InputError(
             f"{where(int(np.argmax(codes == failed)))} has the time {quoted(texts[failed])}, "
@@ -50,13 +61,25 @@ def parse_times(stamps: Any, where: Callable[[int], str], date_format: str | Non
             'or give a date_format such as "%d/%m/%Y %H:%M".'
         )
     if len({np.argsort(times).tobytes() for times in readings}) > 1:
-        readings = [times for times in readings if (np.diff(times) > 0).all()]
+        rising = [times for times in readings if (np.diff(times) > 0).all()]
+        readings = rising or [times for times in readings if (np.diff(times) < 0).all()]
     if not readings:
         raise InputError(
             f"{where(0)} has {quoted(texts[0])}, and the dates' order depends on whether the "
             'day or the month is first. Give a date_format such as "%d/%m/%Y %H:%M".'
         )
-    return readings[0][codes]
+    # Read the wrong way, each midnight would be a pause of a month.
+    return min(readings, key=np.ptp)[codes]
+
+
+def _evenly(numbers: np.ndarray) -> np.ndarray:
+    """Evenly spaced times for dates such as 20240131, which jump at the end of each month."""
+    first = str(numbers[0])
+    if first.startswith(("19", "20")) and (spelling := _COMPACT.get(len(first))):
+        dates = pd.to_datetime(numbers.astype(str), format=spelling, errors="coerce")
+        if dates.notna().all():
+            return dates.asi8
+    return numbers
 
 
 def _spellings(sample: str) -> Iterator[str]:

@@ -147,7 +147,8 @@ def test_a_quantity_is_taken_at_the_end_of_its_window(log):
 
 def test_unlabelled_stretches_are_left_out_of_training_only(log):
     log.loc[:99, "activity"] = None
-    train = read(log, window=100, step=100)
+    with pytest.warns(UserWarning, match="1 of the 4 windows have no label"):
+        train = read(log, window=100, step=100)
     assert train.y.tolist() == ["run", "sit", "run"]
     assert len(read(log, like=train.options, label=False)) == 4
 
@@ -198,6 +199,8 @@ def test_an_ambiguous_comma_is_asked_about(write):
         (np.arange(400), "rises in every row"),
         (np.repeat([5, 9], 200), "long runs"),
         (np.repeat([0, 1, 0, 1], 100), "exactly when the label does"),
+        (np.repeat([0, 1, np.nan, 1, 0, 1], [100, 50, 1, 49, 100, 100]), "exactly when the label"),
+        (np.repeat([0, 1, 0], [100, 100, 200]), "only when the label does"),
         (np.repeat(["north", "south"], 200), "holds text such as 'north'"),
     ],
 )
@@ -226,6 +229,36 @@ def test_interleaved_machines_are_asked_about(log):
 def test_switches_and_constant_sensors_are_sensors(log):
     log = log.assign(valve=np.arange(400) // 30 % 2 == 1, supply=5, ID=np.arange(400), index=0)
     assert read(log).sensor_names == ["x", "y", "valve", "supply"]
+
+
+def test_on_and_off_are_readings_but_stay_classes_as_labels(log):
+    words = np.tile(["ON", "Off"], 200)
+    assert read(log.assign(valve=words)).X[0][2, :2].tolist() == [1, 0]
+    assert read(log.assign(activity=words)).continuous is False
+
+
+@pytest.mark.parametrize("text", [["filter changed, 2 mm"] + [None] * 399, "Leeds"])
+def test_occasional_or_unchanging_text_is_left_out(log, text):
+    with pytest.warns(UserWarning, match="text and not readings: 'operator says'"):
+        assert read(log.assign(**{"operator says": text})).sensor_names == ["x", "y"]
+    assert read(log.assign(site=text), sensors="*").sensor_names == ["x", "y"]
+
+
+def test_a_sparse_sensor_with_a_bad_cell_is_not_taken_for_text(log):
+    with pytest.raises(InputError, match="Row 1 has 'ERR' in 'ph'"):
+        read(log.assign(ph=["ERR", "7.1", "7.2"] + [None] * 397))
+
+
+@pytest.mark.parametrize(
+    ("spelt", "classes"),
+    [
+        (["1", "2", "2.0", "1.0"], ["1", "2", "2", "1"]),
+        (["1", "1.0", "1", "1.0"],) * 2,
+        (["1", "01", "2", "02"],) * 2,
+    ],
+)
+def test_exports_joined_in_one_table_keep_their_classes(write, wide, spelt, classes):
+    assert read(write("a.csv", csv(wide.assign(label=np.repeat(spelt, 12))))).y.tolist() == classes
 
 
 def test_sensors_may_be_named_like_roles_or_by_numbers(write, log):
@@ -263,6 +296,8 @@ def test_a_new_file_is_read_like_the_old(write, wide):
         ("t,a\n-,m/s\n0,1\n1,2\n", {}, "Line 2 has the time '-'"),
         ("t,a\n0,1\n1,2\n0,3\n", {}, "Line 4 has the same time as line 2"),
         ("t,sensor,value\n0,a,1\n0,a,2\n", {}, "Line 3 gives 'a' a second value"),
+        ("t,tag,val,label\n0,a,1,u\n0,b,2,v\n", {}, "Line 3 has 'v' in 'label', which differs"),
+        ("t,name,x\n0,a,1\n1,a,1\n0,b,2\n", {}, "sensor=... and value=... if each row"),
         ("id,a,label\n1,1,u\n1,2,u\n2,3,\n", {}, "Line 4 belongs to a case that has no label"),
         ("t,a,a\n0,1,2\n", {}, "More than one column is named 'a'"),
         ("t,a,label,class\n0,1,u,v\n", {}, "label could be any of 'label', 'class'"),
