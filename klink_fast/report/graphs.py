@@ -41,7 +41,7 @@ def plot_graphs(
     rows = 1 + (len(shown) < sensors)
     side = float(np.interp(sensors, (6, 24), (3.0, 3.8)))
     numbers = [str(i + 1) for i in shown]
-    named = [f"{short(names[i], 38)} · {i + 1}" for i in shown]
+    named = [f"{short(names[i], 40)} · {i + 1}" for i in shown]
     named = numbers if names == sensor_labels(None, sensors) else named
     left = 0.3 + max(map(inches_wide, named)) * (1 if len(shown) <= 16 else 0.9)
     width, height = left + columns * (side + 1.15) - 0.45, rows * (side + 0.8)

@@ -78,8 +78,8 @@ def plot_confusion(y: ArrayLike, predicted: ArrayLike) -> Figure:
     counts, labels = table.to_numpy(), table.index.tolist()
     shares = counts / counts.sum(1, keepdims=True).clip(min=1)
     side = float(np.interp(len(labels), (4, 20, 100), (4.4, 7.5, 11)))
-    figure, (axes,) = canvas(side + 0.9, side)
-    add_scale(axes, heatmap(axes, shares, 1, square=True), "share of the true class")
+    figure, (axes,) = canvas(side + 1.2, side)
+    add_scale(axes, heatmap(axes, shares, 1), "share of the true class")
     if len(labels) <= MOST_PRINTED_CLASSES:
         for row, column in np.argwhere(counts):
             colour = "white" if shares[row, column] > 0.55 else INK
