@@ -20,12 +20,13 @@ FIGURES = {
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 # The library's messages name keywords, which are flags here.
 _FLAGS = {
-    r"\b(format|label|case|group|time|sensors?|value|ignore|window|step|delimiter|decimal|encoding)"
-    r"=\.\.\.": r"--\1 ...",
-    r"\bdate_format=": "--date-format=",
-    r"\bfolder=\.\.\.": "--data-folder ...",
+    r"\b(label|case|group|time)=False": r"--\1 none",
     r"\bcontinuous=True": "--regression",
     r"\bcontinuous=False": "--classification",
+    r"\b(format|label|case|group|time|sensors?|value|ignore|window|step|delimiter|decimal|encoding)"
+    r"=(?=\.\.\.|['\"]|\d+ is|\d+, but)": r"--\1 ",
+    r"\bdate_format\b": "--date-format",
+    r"\bfolder=\.\.\.": "--data-folder ...",
 }
 
 
@@ -48,6 +49,19 @@ def figures(values: Mapping[str, Any], spread: Mapping[str, float] | None = None
     )
 
 
+def telling(values: Mapping[str, Any], estimator: Any) -> dict[str, Any]:
+    """`values` less C-MAPSS's Score, which is an absurd number for any other target."""
+    turbofans = estimator.reading_.get("format") == "cmapss"
+    return {name: value for name, value in values.items() if turbofans or name != "score"}
+
+
+def _tell(kind: str, message: object) -> None:
+    text = str(message)
+    for keyword, flag in _FLAGS.items():
+        text = re.sub(keyword, flag, text)
+    say(f"{kind}: {text}", error=True)
+
+
 def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
     """`command`, with a warning or a cause that the user can mend shown as one plain message."""
 
@@ -55,15 +69,12 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
     def guarded(*args: Any, **kwargs: Any) -> None:
         try:
             with warnings.catch_warnings():
-                warnings.showwarning = lambda message, *_, **__: say(f"Note: {message}", error=True)
+                warnings.showwarning = lambda message, *_, **__: _tell("Note", message)
                 command(*args, **kwargs)
         except BrokenPipeError:
             raise  # A reader such as `head` has had enough, and Typer ends quietly.
         except (KLinkError, OSError) as error:
-            message = str(error)
-            for keyword, flag in _FLAGS.items():
-                message = re.sub(keyword, flag, message)
-            say(f"Error: {message}", error=True)
+            _tell("Error", error)
             raise typer.Exit(1) from None
 
     return guarded

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from klink_fast.cli import options
-from klink_fast.cli.console import figures, say
+from klink_fast.cli.console import figures, say, telling
 
 
 def _open(run: str, device: str, file: str, **reading: Any) -> tuple[Any, Any]:
@@ -72,7 +72,7 @@ def evaluate(
     if json:
         typer.echo(json_bytes(finite_or_none(record)), nl=False)
     else:
-        say(f"On {len(data)} cases: {figures(record)}")
+        say(f"On {len(data)} cases: {figures(telling(record, estimator))}")
 
 
 def export(

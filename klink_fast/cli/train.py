@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from klink_fast.cli import options
-from klink_fast.cli.console import figures, say
+from klink_fast.cli.console import figures, say, telling
 from klink_fast.cli.options import keywords, reading
 
 
@@ -138,6 +138,8 @@ def run(estimator: Any, data: Any, test: Any, out: Path, origin: Any, **others: 
     from klink_fast.estimators.runs import train_run
 
     say(f"Training a {type(estimator).__name__} on {data!r}.")
+    if data.options.get("format") == "table":
+        say(_columns_taken(data.options))
     try:
         record = train_run(estimator, data, test, out.expanduser(), origin, **others)
     except KeyboardInterrupt:
@@ -146,9 +148,24 @@ def run(estimator: Any, data: Any, test: Any, out: Path, origin: Any, **others: 
         raise
     cases = f"{record['cases']} {'test' if record['split'] == 'test' else 'training'} cases"
     epochs = ", ".join(map(str, estimator.settings_["kept_epochs"]))
-    say(f"On the {cases}, with the weights of epoch {epochs}: {figures(record)}")
+    say(
+        f"On the {cases}, with the weights of epoch {epochs}: {figures(telling(record, estimator))}"
+    )
     if seeds := record.get("seeds"):
-        say(f"Over {len(seeds['each'])} seeds: {figures(seeds['mean'], seeds['std'])}")
+        mean = telling(seeds["mean"], estimator)
+        say(f"Over {len(seeds['each'])} seeds: {figures(mean, seeds['std'])}")
     if test is None:
         say("Figures on training cases flatter a model. Give --test for honest ones.")
-    say(f"Saved in {out}")
+    say(f"Saved in {out}. The commands predict and report take that folder.")
+
+
+def _columns_taken(options: dict[str, Any]) -> str:
+    """Roles are mostly inferred, so the user sees them before waiting for a model."""
+    from klink_fast.data.messages import listing
+
+    roles = ("label", "case", "group", "time", "sensors")
+    taken = {role: names for role in roles if (names := options.get(role))}
+    return "; ".join(
+        f"{role}: {listing([names] if isinstance(names, str) else names)}"
+        for role, names in taken.items()
+    )

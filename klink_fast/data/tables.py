@@ -51,10 +51,12 @@ def read_table(
     `like` holds an earlier table's roles, which apply where this table has their columns.
     """
     table = _load(source, delimiter, encoding)
-    table = table.drop(columns=columns.find_columns(ignore or [], list(table), "ignore"))
+    like = like or {}
+    ignore = columns.find_columns(ignore, list(table), "ignore") if ignore else like.get("ignore")
+    table = table.drop(columns=ignore or [], errors="ignore")
     given = {"label": label, "case": case, "group": group, "time": time}
     given |= {"sensor": sensor, "value": value}
-    for role, name in (like or {}).items():
+    for role, name in like.items():
         if role in given and given[role] is None:
             given[role] = _inherited(role, name, table)
     decimal = decimal or decimal_mark(table)
@@ -72,7 +74,7 @@ def read_table(
     if not (roles.time or roles.case or roles.sensor or window or like):
         columns.check_is_log(names, flicker)
     # After training on whole cases, a table with no case column is one case.
-    whole_cases = roles.case or ("case" in (like or {}) and "window" not in (like or {}))
+    whole_cases = roles.case or ("case" in like and "window" not in like)
     if whole_cases and not window and not step and _one_label_each(labels, rows.recording):
         X: Any = stack_if_equal(np.split(series, np.cumsum(lengths)[:-1], axis=1))
         lasts = table.iloc[np.cumsum(lengths) - 1]
@@ -91,7 +93,7 @@ def read_table(
         ids, owner = _window_ids(lasts, roles), roles.group or roles.case
     y, groups = _array(labels), _array(lasts[owner] if owner else None)
     options = {role: name or given[role] for role, name in asdict(roles).items()}
-    options |= {"sensors": names, "window": window, "step": step}
+    options |= {"sensors": names, "ignore": ignore, "window": window, "step": step}
     return Dataset(X, y, names, groups, continuous=continuous, options=options, ids=_array(ids))
 
 

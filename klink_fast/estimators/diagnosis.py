@@ -40,12 +40,9 @@ def findings() -> Iterator[Finding]:
     cuda_obstacle = extension_obstacle(device) if device.type == "cuda" else "there is no GPU"
     yield _finding("CUDA extension", cuda_obstacle, f"on {device}")
     yield _language_model()
-    for part, extra, modules in (
-        ("ONNX export", "onnx", ("onnx", "onnxscript")),
-        ("aeon adapter", "aeon", ("aeon",)),
-    ):
+    for part, modules in (("ONNX export", ["onnx", "onnxscript"]), ("aeon adapter", ["aeon"])):
         absent = not all(map(find_spec, modules))
-        yield _finding(part, f"pip install 'klink-fast[{extra}]'" * absent, "installed")
+        yield _finding(part, f"pip install {' '.join(modules)}" * absent, "installed")
     yield Finding("Cache", True, str(cache_folder("")))
 
 

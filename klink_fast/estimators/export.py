@@ -64,7 +64,7 @@ def export_onnx(fitted: Fitted, path: Path) -> None:
     if path.exists() and path.suffix != ".onnx":
         raise InputError(f"{path} exists and is not an .onnx file. Choose another name.")
     if not (find_spec("onnx") and find_spec("onnxscript")):
-        raise UnavailableError("ONNX export needs more packages: pip install 'klink-fast[onnx]'")
+        raise UnavailableError("ONNX export needs more packages: pip install onnx onnxscript")
     preparation, cases = fitted.preparation, torch.export.Dim("cases")
     inputs = {"x": torch.zeros(3, preparation.sensors, preparation.length)}
     if len(preparation.conditions) > 1:

@@ -16,7 +16,7 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
 def predictions_csv(estimator: Any, data: Dataset, probabilities: bool = False) -> str:
-    """A row for each case: its id or number, its prediction and, if asked, each class's chance."""
+    """A row for each case: its id or number, its prediction, any chances asked for, its group."""
     header, ids = list(_HEADER), range(len(data)) if data.ids is None else data.ids
     if not probabilities:
         columns = [ids, estimator.predict(data)]
@@ -26,6 +26,9 @@ def predictions_csv(estimator: Any, data: Dataset, probabilities: bool = False) 
         header += [f"p_{label}" for label in estimator.classes_]
     else:
         raise InputError("--probabilities needs a classifier, but this model is a regressor.")
+    if data.groups is not None:
+        columns.append(data.groups)
+        header.append("group")
     # Told to end lines with LF, the writer would leave a label with a CR in it unquoted.
     lines: list[str] = []
     writer = csv.writer(SimpleNamespace(write=lines.append))

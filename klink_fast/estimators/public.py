@@ -69,6 +69,10 @@ class KLinkEstimator(Estimator):
         return self.backbone
 
     def _with_words(self, data: Dataset) -> tuple[Dataset, Prompting]:
+        if not isinstance(self.task, str | None):
+            raise InputError(
+                f"task is {self.task!r}, but must be text that says what is predicted."
+            )
         given = data.description or Description()
         sensors: Any = given.sensors or data.sensor_names
         if self.sensor_names is not None:

@@ -1,5 +1,6 @@
 """What a model predicts, in the user's terms and in the network's."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -56,6 +57,11 @@ class Classes:
                 f"y holds {len(labels)} different fractional numbers for {len(y)} cases, which "
                 "is a quantity, not classes. Use a regressor, or give the labels as text."
             )
+        if len(labels) == 1:
+            message = (
+                f"Every case has the label {labels.tolist()[0]!r}, so there is nothing to learn."
+            )
+            warnings.warn(message, stacklevel=5)
         return cls(labels)
 
     @property

@@ -172,13 +172,15 @@ def test_many_whole_numbers_are_not_guessed_to_be_classes(cli):
 def test_a_table_is_read_at_prediction_as_it_was_in_training(cli):
     log().to_csv("log.csv", index=False)
     line = f"train log.csv {SMALL} --label wear --group machine --window 8 --step 1 --out run"
-    cli(line)
+    printed = cli(line).stdout
+    assert "label: 'wear'; group: 'machine'; sensors: 'heat', 'hum'" in printed
+    assert "Score" not in printed + cli("evaluate run log.csv").stdout
     assert isinstance(load("run"), TodyNetRegressor)
     assert {"rmse", "score"} <= read_json("run/metrics.json").keys()
 
     log()[["hum", "machine", "heat"]].to_csv("new.csv", index=False, sep=";", decimal=",")
     want = cli("predict run log.csv").stdout
-    assert len(rows(want)) == 1 + 2 * 23
+    assert [row[2] for row in rows(want)] == ["group"] + ["0"] * 23 + ["1"] * 23
     for _ in range(2):
         cli("predict run new.csv --out out/p.csv")
         assert Path("out/p.csv").read_text() == want
@@ -193,8 +195,22 @@ def test_a_table_is_read_at_prediction_as_it_was_in_training(cli):
 )
 def test_labels_stay_text_in_a_spreadsheet(cli, label, cell):
     np.savez("train.npz", X=easy(cases=4)[0], y=[label] * 4)
-    cli(f"{TRAIN} --out run")
+    assert "nothing to learn" in cli(f"{TRAIN} --out run").stderr
     assert rows(cli("predict run train.npz").stdout)[1] == ["0", cell]
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        ("t,a,state\n0,1,u\n1,2,v\n", "with --label 'state' or"),
+        ("t,a\n0,1\n1,2\n0,3\n", "or --time none to keep"),
+        ("t;a\n0;1,234\n", 'Give --decimal "," if'),
+        ("t,a\n0,1\n1,time=3\n2,3\n", "has 'time=3' in"),
+    ],
+)
+def test_advice_names_flags_and_not_keywords(cli, text, advice):
+    Path("log.csv").write_text(text)
+    assert advice in cli("train log.csv --out run", status=1).stderr
 
 
 def test_option_values_are_read_as_people_type_them():
@@ -264,6 +280,7 @@ def test_the_demo_runs_twice(cli):
 def test_cmapss_gives_a_prediction_for_every_test_engine(cli, real_data):
     files = [real_data / f"CMAPSS/{part}_FD002.txt.xz" for part in ("train", "test")]
     small = "--epochs 1 --device cpu --backbone-option widths=2, --backbone-option kernel_sizes=3,"
-    cli(f"train {small} --step 50 --out run", files[0], "--test", files[1])
+    printed = cli(f"train {small} --step 50 --out run", files[0], "--test", files[1]).stdout
+    assert "Score" in printed
     assert read_json("run/metrics.json")["cases"] == 259
     assert len(rows(cli("predict run", files[1]).stdout)) == 1 + 259

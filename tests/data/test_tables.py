@@ -234,7 +234,7 @@ def test_switches_and_constant_sensors_are_sensors(log):
 def test_on_and_off_are_readings_but_stay_classes_as_labels(log):
     words = np.tile(["ON", "Off"], 200)
     assert read(log.assign(valve=words)).X[0][2, :2].tolist() == [1, 0]
-    assert read(log.assign(activity=words)).continuous is False
+    assert read(log.assign(activity=words), step=1).continuous is False
 
 
 @pytest.mark.parametrize("text", [["filter changed, 2 mm"] + [None] * 399, "Leeds"])
@@ -281,6 +281,12 @@ def test_a_new_file_is_read_like_the_old(write, wide):
     with pytest.raises(InputError, match="'flow' is none of"):
         read(new.drop(columns="flow"), like=like)
     assert read(write("new.ts", "@data\n1,2:3,4\n"), like=like).X.shape == (1, 2, 2)
+
+
+def test_a_column_that_was_ignored_takes_no_role_in_a_new_file(log):
+    train = read(log.assign(run=np.arange(400) % 2), ignore="ru*")
+    for new in (log.assign(run=np.arange(400) % 2), log):
+        assert_array_equal(read(new, like=train.options).X, train.X)
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,7 @@ def test_more_cases_get_fewer_epochs():
             "Bind",
         ),
         ({"adjacency": np.eye(3)}, "needs backbone='todynet'"),
+        ({"task": ["gait"]}, "must be text"),
         ({"alignment": "all"}, "alignment is 'all'"),
         ({"sensor_names": ["a", "b"]}, "2 names, but X has 3 sensors"),
         ({"sensor_names": ["a", "b", "a"]}, "'a' appears 2 times"),
