@@ -15,6 +15,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from klink_fast.kernels.errors import KernelError, summary
+
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -27,7 +29,13 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **meta: Any) -> None:
         return
     first: Tensor = args[0]
     with torch.cuda.device(first.device) if first.is_cuda else nullcontext():
-        kernel[grid](*args, **meta)
+        try:
+            kernel[grid](*args, **meta)
+        except Exception as error:  # The compiler and the driver share no kind of error.
+            raise KernelError(
+                f"Triton {triton.__version__} cannot run the kernel {kernel.__name__} "
+                f"({summary(error)}). With KLINK_FAST_NO_TRITON=1, PyTorch stands in."
+            ) from error
 
 
 @triton.jit

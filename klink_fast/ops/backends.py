@@ -1,8 +1,8 @@
 """The choice, call by call, between an op's Triton kernels and its PyTorch path."""
 
 import contextlib
-import functools
 import logging
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from klink_fast.errors import InputError, UnavailableError
+from klink_fast.kernels.errors import KernelError, summary
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -25,14 +26,31 @@ def constant_when_compiled(function: Any) -> None:
     function._dynamo_marked_constant = True
 
 
-@functools.cache
+_obstacles: dict[torch.device, str] = {}
+
+
 def _device_obstacle(device: torch.device) -> str:
-    reason = _find_obstacle(device)
+    if os.environ.get("KLINK_FAST_NO_TRITON", "0") not in ("", "0"):
+        return "KLINK_FAST_NO_TRITON is set"
+    if device not in _obstacles:
+        _note_obstacle(device, _find_obstacle(device))
+    return _obstacles[device]
+
+
+def _note_obstacle(device: torch.device, reason: str) -> None:
+    _obstacles[device] = reason
     if reason and device.type == "cuda":
         logging.getLogger("klink_fast").warning(
             "The Triton kernels are unavailable on %s, so PyTorch stands in: %s.", device, reason
         )
-    return reason
+
+
+def give_up_triton(device: torch.device, error: BaseException) -> bool:
+    """If `error` is a kernel's, make "auto" take PyTorch from now on, and say to try again."""
+    if not isinstance(error, KernelError) or _obstacles.get(device):
+        return False
+    _note_obstacle(device, f"one of them failed ({summary(error)})")
+    return True
 
 
 def _find_obstacle(device: torch.device) -> str:
@@ -54,8 +72,7 @@ def _find_obstacle(device: torch.device) -> str:
 
         try_launch(device)
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        return f"Triton cannot launch a kernel here ({type(error).__name__}: {cause})"
+        return f"Triton cannot launch a kernel here ({summary(error)})"
     return ""
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from klink_fast.errors import InputError, UnavailableError
+from klink_fast.ops.backends import give_up_triton
 from klink_fast.training import processes
 from klink_fast.training.cases import Feed
 from klink_fast.training.checkpoint import Folder
@@ -110,6 +111,9 @@ class _Schedule:
                 self._wave(wave)
                 continue
             except RuntimeError as error:
+                # Processes cannot start again one by one.
+                if self._alone and give_up_triton(self._device, error):
+                    continue
                 if not is_out_of_memory(error):
                     raise
                 # On the CPU, a trial that nearly fits would get the process killed.

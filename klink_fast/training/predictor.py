@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from klink_fast.errors import InputError, UnavailableError
-from klink_fast.ops.backends import sum_dtype
+from klink_fast.ops.backends import give_up_triton, sum_dtype
 from klink_fast.training.cases import Cases, Feed
 from klink_fast.training.devices import is_out_of_memory
 from klink_fast.training.lane import TURN, Lane
@@ -70,6 +70,11 @@ class Predictor:
             # A graph would go on reading autocast's copies of the weights after they were freed.
             plain = torch.autocast(self._device.type, enabled=False)
             with plain, TURN if self._lane.can_capture else nullcontext():
+                try:
+                    return self._predict(cases)
+                except RuntimeError as error:
+                    if not give_up_triton(self._device, error):
+                        raise
                 return self._predict(cases)
 
     def _predict(self, cases: Cases) -> np.ndarray:

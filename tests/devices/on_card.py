@@ -7,10 +7,13 @@ import pytest
 import torch
 
 from klink_fast import KLinkClassifier, KLinkRegressor, TodyNetClassifier, load, report
+from klink_fast.errors import UnavailableError
+from klink_fast.kernels import window_attention
 from klink_fast.knowledge import Knowledge
 from klink_fast.models import FCSTGNN, HAGCN, HierCorrPool, KLink, TodyNet
 from klink_fast.nn import folding, reordered
-from klink_fast.training import Options, Recipe, Run, fit
+from klink_fast.ops import backends
+from klink_fast.training import Options, Predictor, Recipe, Run, fit
 from tests.devices.simulator import CARD, state
 from tests.estimators.support import TINY, easy, engines, outputs, tiny
 from tests.training.support import CLASSES, CPU, LENGTH, SENSORS, assert_same, cases
@@ -80,6 +83,30 @@ def test_replayed_kernels_give_the_eager_run(name, kernels, monkeypatch):
     assert state.replays == 2
     assert state.ours >= {*kernels, "edge_mse", "info_nce"}
     assert_same(result, fit(run, Options(capture=False)))
+
+
+def test_pytorch_stands_in_for_a_kernel_that_fails(monkeypatch, caplog):
+    run = Run(BACKBONES["fcstgnn"], cases(3), Recipe(epochs=2, batch_size=3))
+    with monkeypatch.context() as patch:
+        patch.setenv("KLINK_FAST_NO_TRITON", "1")
+        want = fit(run)
+        predicted = Predictor(want.model)(run.train)
+    assert not state.ours
+    assert not caplog.messages
+
+    def fail(*args, **meta):
+        raise RuntimeError("PassManager::run failed")
+
+    # First in the backward pass, which has a thread of its own.
+    monkeypatch.setattr(backends, "_obstacles", {})
+    monkeypatch.setattr(window_attention._backward, "run", fail)
+    assert_same(fit(run), want)
+    monkeypatch.setattr(backends, "_obstacles", {})
+    monkeypatch.setattr(window_attention._forward, "run", fail)
+    np.testing.assert_array_equal(Predictor(want.model)(run.train), predicted)
+    assert ["PassManager" in message for message in caplog.messages] == [True, True]
+    with pytest.raises(UnavailableError, match="PassManager"):
+        fit(replace(run, build=lambda: BACKBONES["fcstgnn"](backend="triton")))
 
 
 @pytest.mark.parametrize(

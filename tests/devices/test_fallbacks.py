@@ -25,9 +25,8 @@ def card(monkeypatch):
         monkeypatch.setattr(torch.cuda, "device", lambda device: nullcontext())
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
 
-    backends._device_obstacle.cache_clear()
-    yield plug_in
-    backends._device_obstacle.cache_clear()
+    monkeypatch.setattr(backends, "_obstacles", {})
+    return plug_in
 
 
 @pytest.mark.parametrize(
@@ -65,7 +64,7 @@ def test_a_gpu_without_triton_says_so_once(card, monkeypatch, caplog, capability
     from klink_fast.kernels import common
 
     def fail(device):
-        raise RuntimeError("Failed to find C compiler.\nMore.")
+        raise RuntimeError("Failed to find C compiler.")
 
     card(*capability)
     monkeypatch.setattr(torch.version, "hip", hip)
