@@ -153,7 +153,7 @@ def _load(name: str, options: dict[str, Any], progress: bool) -> tuple[Any, Any]
         model = model.text_model
     elif hasattr(model, "decoder") and hasattr(model, "encoder"):
         model = model.encoder
-    if model.main_input_name != "input_ids":
+    if getattr(model, "main_input_name", "input_ids") != "input_ids":
         raise ValueError(f"it reads {model.main_input_name}, not text")
     return tokenizer, model
 

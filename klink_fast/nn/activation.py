@@ -39,7 +39,8 @@ class _Fused(torch.autograd.Function):
             return activation(x, real, table, rate, seed, None)
         means = activation_sums(x, real, table, rate, seed, None) / (x.shape[1] * real)
         ctx.save_for_backward(x, table, spread, seed, means)
-        return torch.addcmul(means[:, 0] * bias, means[:, 1], table[1]).to(x.dtype)
+        # Compiled by torch 2.11, an output that a cast left as it was gets no gradient.
+        return torch.addcmul(means[:, 0] * bias, means[:, 1], table[1]).to(x.dtype, copy=True)
 
     @staticmethod
     @torch.autograd.function.once_differentiable

@@ -38,7 +38,8 @@ class _SumOverProcesses(torch.autograd.Function):
         ctx.group = group
         total = x.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=group)
-        return total
+        # Compiled by torch 2.11, an output that was changed in place gets no gradient.
+        return total.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

@@ -63,7 +63,7 @@ def check_topk(theta: Tensor, psi: Tensor, k: int) -> int:
         )
     sensors = theta.shape[1]
     most = sensors * (sensors - 1)
-    if not hasattr(k, "__index__") or not 0 <= k <= most:
+    if not (isinstance(k, int) or hasattr(k, "__index__")) or not 0 <= k <= most:
         raise InputError(
             f"k is {k!r}, but {sensors} sensors allow a whole number from 0 to {most}."
         )
