@@ -48,6 +48,23 @@ def _pauses(rows: Rows, window: int) -> np.ndarray:
     return (gaps > usual.groupby(rows.recording).transform("median").max(axis=1)).to_numpy()
 
 
+def period(rows: Rows, earlier: float | None) -> float | None:
+    """The usual time between steps. Nothing is resampled, so a change is pointed out."""
+    if rows.times is None:
+        return None
+    gaps = pd.Series(rows.times).groupby(rows.recording).diff()
+    if not (gaps > 0).any():
+        return None
+    # A coarse clock gives one time to several steps.
+    usual = float(gaps[gaps > 0].median() * (gaps > 0).sum() / gaps.count())
+    if earlier and not 2 / 3 < usual / earlier < 3 / 2:
+        _note(
+            f"The steps are {usual:.3g} apart in time, but were {earlier:.3g} apart in training. "
+            "A model holds only for the rate that it learned, so resample this log."
+        )
+    return usual
+
+
 def with_labels(
     windows: Windows, labels: pd.Series, continuous: bool | None
 ) -> tuple[Windows, pd.Series]:

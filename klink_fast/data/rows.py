@@ -9,11 +9,12 @@ import pandas as pd
 
 from klink_fast.data.cells import complete, is_text, parse_numbers, place
 from klink_fast.data.columns import Roles
-from klink_fast.data.times import DAY, is_clock, parse_times
+from klink_fast.data.times import is_clock, parse_times
 from klink_fast.errors import InputError
 
 # An exception to the rows' order is one step in so many, or a jump of so many usual steps.
 RARE = 10
+_DAY = 86_400
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +41,7 @@ def in_order(table: pd.DataFrame, roles: Roles, decimal: str, date_format: str |
     steps = pd.Series(times).groupby(series).diff()
     direction = -1 if (steps < 0).sum() > RARE * (steps > 0).sum() else 1
     if is_text(written) and is_clock(written.iloc[0]):
-        times = times + direction * DAY * _midnights(direction * steps, series)
+        times = times + direction * _DAY * _midnights(direction * steps, series)
     order = np.arange(len(table))[::direction]
     as_written = order[np.argsort(recording[order], kind="stable")]
     order = order[np.lexsort((times[order], recording[order]))]

@@ -79,7 +79,7 @@ def read_table(
         X: Any = stack_if_equal(np.split(series, np.cumsum(lengths)[:-1], axis=1))
         lasts = table.iloc[np.cumsum(lengths) - 1]
         labels = None if labels is None else _case_labels(labels, rows.recording)
-        ids, owner = lasts[roles.case] if roles.case else None, roles.group
+        ids, owner, period = lasts[roles.case] if roles.case else None, roles.group, None
     else:
         # No class changes at almost every step, but a count such as remaining life does.
         if flicker and continuous is None:
@@ -91,9 +91,16 @@ def read_table(
             X, labels = logs.with_labels(X, labels, continuous)
         lasts = table.iloc[X.starts + window - 1]
         ids, owner = _window_ids(lasts, roles), roles.group or roles.case
+        period = logs.period(rows, like.get("period"))
     y, groups = _array(labels), _array(lasts[owner] if owner else None)
     options = {role: name or given[role] for role, name in asdict(roles).items()}
-    options |= {"sensors": names, "ignore": ignore, "window": window, "step": step}
+    options |= {
+        "sensors": names,
+        "ignore": ignore,
+        "window": window,
+        "step": step,
+        "period": period,
+    }
     return Dataset(X, y, names, groups, continuous=continuous, options=options, ids=_array(ids))
 
 

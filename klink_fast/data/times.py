@@ -22,8 +22,6 @@ _DAYS = [
 _FORMATS = _CLOCKS + _DAYS + [f"{day} {clock}" for day in _DAYS for clock in _CLOCKS[:-1]]
 # Dates that are written as numbers, by how many digits they have.
 _COMPACT = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
-# In microseconds, which `parse_times` gives for a time of day.
-DAY = 86_400 * 10**6
 
 
 def is_clock(stamp: str) -> bool:
@@ -32,15 +30,17 @@ def is_clock(stamp: str) -> bool:
 
 
 def parse_times(stamps: Any, where: Callable[[int], str], date_format: str | None) -> np.ndarray:
-    """Numbers that sort as the timestamps do.
+    """Numbers as they are, and dates or durations as seconds from the earliest.
 
     01/02/2024 can be read two ways. That matters only if they order the readings differently:
     then the way that keeps or reverses the file's order is taken, and if neither does, the user is
     asked. `where` names the place of a timestamp, given its position.
     """
     stamps = pd.Series(stamps)
-    if stamps.dtype.kind in "iufmM":
-        return _evenly(stamps.to_numpy()) if stamps.dtype.kind in "iuf" else stamps.array.asi8
+    if stamps.dtype.kind in "iuf":
+        return _evenly(stamps.to_numpy())
+    if stamps.dtype.kind in "mM":
+        return _seconds(stamps)
     codes, texts = pd.factorize(stamps.astype(str).str.strip())
     readings, failed = [], np.intp(0)
     if date_format is None and pd.notna(pd.to_numeric(texts[0], errors="coerce")):
@@ -53,7 +53,7 @@ def parse_times(stamps: Any, where: Callable[[int], str], date_format: str | Non
         if times.isna().any():
             failed = times.isna().argmax()
         else:
-            readings.append((times.as_unit("us") if is_clock(texts[0]) else times).asi8)
+            readings.append(_seconds(times))
     if not readings:
         raise InputError(
             f"{where(int(np.argmax(codes == failed)))} has the time {quoted(texts[failed])}, "
@@ -72,13 +72,17 @@ def parse_times(stamps: Any, where: Callable[[int], str], date_format: str | Non
     return min(readings, key=np.ptp)[codes]
 
 
+def _seconds(times: Any) -> np.ndarray:
+    return np.asarray((times - times.min()).to_numpy() / np.timedelta64(1, "s"))
+
+
 def _evenly(numbers: np.ndarray) -> np.ndarray:
     """Evenly spaced times for dates such as 20240131, which jump at the end of each month."""
     first = str(numbers[0])
     if first.startswith(("19", "20")) and (spelling := _COMPACT.get(len(first))):
         dates = pd.to_datetime(numbers.astype(str), format=spelling, errors="coerce")
         if dates.notna().all():
-            return dates.asi8
+            return _seconds(dates)
     return numbers
 
 

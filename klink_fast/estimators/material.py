@@ -1,5 +1,6 @@
 """From the user's data set to the trainer's cases."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -14,6 +15,9 @@ from klink_fast.estimators.recipes import Plan
 from klink_fast.estimators.splits import validation_split
 from klink_fast.estimators.targets import Classes, Quantity
 from klink_fast.training import Cases
+
+# Windows with gaps are copied if that takes no more readings than this, or than four logs.
+MOST_COPIED = 1 << 28
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +85,13 @@ def _held_out(name: str, part: Any, preparation: Preparation, target: Classes | 
 def _cases(
     preparation: Preparation, X: Readings, y: np.ndarray, label_index: np.ndarray | None
 ) -> Cases:
-    if isinstance(X, Windows) and X.length == preparation.length:
+    if isinstance(X, Windows) and X.length == preparation.length and not _filled_apart(X):
         series = preparation.log(X).series
         return Cases(series, y, label_index=label_index, starts=X.starts, length=X.length)
     return Cases(preparation.array(X), y, label_index=label_index)
+
+
+def _filled_apart(X: Windows) -> bool:
+    """Prediction fills a window's gaps from that window alone, so training should too."""
+    fits = math.prod(X.shape) <= max(MOST_COPIED, 4 * X.series.size)
+    return fits and bool(np.isnan(X.series).any())

@@ -85,3 +85,18 @@ def test_a_window_is_known_by_its_group_its_case_and_its_end():
     data = read(table, window=50)
     assert data.groups.tolist() == [0, 0, 1, 1]
     assert data.ids.tolist() == ["0 49", "1 49", "0 49", "1 49"]
+
+
+@pytest.mark.parametrize("times", [HOURS, HOURS.tz_localize("UTC"), HOURS - HOURS[0]])
+def test_a_dataframe_may_be_backed_by_arrow(times):
+    table = log(times).convert_dtypes(dtype_backend="pyarrow").sample(frac=1, random_state=0)
+    assert_array_equal(read(table, window=200).X[0], VALUES)
+
+
+@pytest.mark.filterwarnings("error")
+def test_another_rate_than_in_training_is_pointed_out():
+    times = pd.date_range("2024-03-04", periods=200, freq="10s")
+    like = read(log(times)).options
+    read(log(times.strftime("%d.%m.%Y %H:%M")), like=like)
+    with pytest.warns(UserWarning, match="are 60 apart in time, but were 10 apart"):
+        read(log(times)[::6], like=like, window=8)

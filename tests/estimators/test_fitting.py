@@ -92,6 +92,13 @@ def test_held_out_engines_do_not_reach_the_scaling_or_the_weights():
     assert second.history_["validation_rmse"][0] == pytest.approx(np.sqrt(np.mean(errors**2)), 1e-4)
 
 
+def test_training_sees_a_slow_sensor_as_prediction_does():
+    X, life, _ = engines()
+    X.series[0, np.arange(180) % 20 > 0] = np.nan
+    model = tiny(TodyNetRegressor).fit(X, life)
+    assert same_weights(model, tiny(TodyNetRegressor, scaling="none").fit(model.prepare(X), life))
+
+
 def test_patience_stops_on_the_users_validation_data():
     X, y = easy()
     model = tiny(epochs=60, patience=2, learning_rate=1e-2)
