@@ -80,7 +80,8 @@ class Campaign:
             verdict = self.bench.worker.ask("check", row, side="ours")
             return verdict if verdict.get("agrees", True) else verdict | {"failed": "disagrees"}
 
-        rows = suites.random_rows(self.options.shapes, 0, self.bench.kind)
+        count = self.options.shapes or (3 if self.options.quick else 1000)
+        rows = suites.random_rows(count, 0, self.bench.kind)
         return self.each("shapes", {row.name: row for row in rows}, check)
 
     def tests(self):
@@ -150,7 +151,7 @@ def parse(arguments):
     add("--seconds", type=float, default=math.inf, help="start nothing new after so long")
     add("--no-best", action="store_true", help="leave the sides that compile for a later call")
     add("--retry", action="store_true", help="run again what failed before")
-    add("--shapes", type=int, default=1000, help="how many random shapes are checked")
+    add("--shapes", type=int, help="random shapes to check: 1000, or 3 with --quick")
     add("--tests", type=Path, default=ROOT / "tests", help="the folder of tests")
     add("--sanitizer", default="compute-sanitizer", help="the program, if it is not on PATH")
     add("--quick", action="store_true", help="try this command itself, on tiny rows and any device")

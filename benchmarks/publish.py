@@ -83,7 +83,7 @@ def bars(results, device):
             row, shape = entry.row, entry.row.shape
             size = f"{shape.sensors:,} sensors, batch {shape.batch}, {row.precision}"
             label = f"{MODELS[row.workload]}: {shape.name} ({size})"
-            found.setdefault(label, (-shape.sensors, speed, f"{speed:.1f}×   {theirs} → {ours}"))
+            found.setdefault(label, (-shape.sensors, speed, f"{speed:.1f}× ({theirs} → {ours})"))
     # The widest shapes are kept, whatever their results.
     kept = sorted(found.items(), key=lambda item: item[1][0])[:MOST_BARS]
     return against, [(label, speed, text) for label, (_, speed, text) in kept]

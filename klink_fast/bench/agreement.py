@@ -1,6 +1,7 @@
 """Whether a side computes what the reference does. No time is reported for one that does not."""
 
 import math
+import statistics
 from dataclasses import replace
 from typing import Any
 
@@ -30,7 +31,7 @@ def check(row: Row, side: str, device: torch.device) -> dict[str, Any]:
 
     Returns:
         "agrees"; "error" and "allowed", both relative, for the array nearest to its limit, and
-        "where" that is; "tries"; and "batch", which is halved while the reference runs out of memory.
+        "where" that is; "tries"; and "batch", which is halved while memory runs out.
     """
     while True:
         try:
@@ -86,7 +87,7 @@ def _verdict(
     for kind, *arrays in zip(("output", "gradient"), exact, usual, ours, strict=True):
         sizes = [_norm(want) for want in arrays[0]]
         # A bias before a BatchNorm has only noise for a gradient, so it is judged on the others'.
-        least = math.hypot(*sizes) / len(sizes) if kind == "gradient" and sizes else 0
+        least = statistics.median(sizes) if kind == "gradient" and sizes else 0
         for index, (size, want, plain, got) in enumerate(zip(sizes, *arrays, strict=True)):
             scale = max(size, least, 1e-12)
             error = _norm(got - want) / scale

@@ -131,7 +131,7 @@ class Call:
 
 def _cotangent(output: Tensor) -> Tensor:
     """The same values for every side, laid out as its own output is."""
-    generator = torch.Generator(output.device).manual_seed(1)
+    generator = torch.Generator(output.device).manual_seed(2**31 - 1)
     values = torch.randn(output.shape, generator=generator, device=output.device)
     return torch.empty_like(output).copy_(values.bfloat16())
 

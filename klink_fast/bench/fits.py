@@ -115,11 +115,11 @@ def trainer_step_ms(row: Row, device: torch.device, steps: int = 16, epochs: int
     from klink_fast.models.todynet import TodyNet
     from klink_fast.training import Cases, Options, Recipe, Run, fit
 
-    shape, precision = row.shape, "bfloat16" if row.precision == "bf16" else "float32"
+    shape, half = row.shape, row.precision == "bf16"
     run = Run(
         lambda: TodyNet(shape.sensors, shape.length, shape.outputs, **row.options),
         Cases(*synthetic(shape, steps * shape.batch)),
-        Recipe(epochs=epochs, batch_size=shape.batch, precision=precision),
+        Recipe(epochs=epochs, batch_size=shape.batch, precision="bfloat16" if half else "float32"),
     )
     history = fit(run, Options(device=str(device), progress=False)).history
     return 1e3 * statistics.median(epoch["seconds"] for epoch in history[1:]) / steps

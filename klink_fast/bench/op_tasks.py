@@ -88,7 +88,7 @@ def pool(setup: Setup, factored: bool = True) -> Task:
     return Task(
         lambda m, *graph: _applied(pooled(m, _joined(graph)), probe),
         (m, *graph),
-        4 * SLOTS * clusters * sensors * _width(sensors),
+        2 * SLOTS * clusters * _edges(sensors),
         unshared=graph if factored else (),
     )
 

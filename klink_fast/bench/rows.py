@@ -78,7 +78,8 @@ class Row:
     def from_json(cls, saved: dict[str, Any]) -> Self:
         """The row that `vars(row)` was, before it went through JSON."""
         targets = tuple(Target(*target) for target in saved["targets"])
-        return cls(**saved | {"shape": Shape(*saved["shape"]), "targets": targets})
+        shape = Shape(*saved["shape"])
+        return cls(saved["workload"], shape, saved["precision"], saved["options"], targets)
 
     @property
     def name(self) -> str:

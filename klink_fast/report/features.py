@@ -179,7 +179,9 @@ def _lay_out(axes: Axes, points: np.ndarray) -> np.ndarray:
 
 def _dots(axes: Axes, places: np.ndarray, **colours: Any) -> Any:
     size = float(np.interp(len(places), (40, 1500), (42, 12)))
-    return axes.scatter(*places.T, size, alpha=0.85, lw=0, rasterized=True, **colours)
+    return axes.scatter(
+        places[:, 0], places[:, 1], size, alpha=0.85, lw=0, rasterized=True, **colours
+    )
 
 
 def _groups(

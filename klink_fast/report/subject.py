@@ -34,8 +34,9 @@ class Subject:
     @cached_property
     def names(self) -> list[str]:
         names = self.model.sensor_names_ or self.model.settings_.get("sensor_texts")
-        described = self.data and self.data.description and self.data.description.sensors
-        return sensor_labels(names or described or None, self.model.fitted_.preparation.sensors)
+        if not names and self.data is not None and self.data.description is not None:
+            names = self.data.description.sensors
+        return sensor_labels(names, self.model.fitted_.preparation.sensors)
 
     def truth(self, data: Dataset) -> np.ndarray | None:
         """The targets, with a class spelt as in training: one file's 1 is another's 1.0."""

@@ -103,9 +103,8 @@ def test_a_fit_runs_cold_and_then_warm_on_caches_of_its_own(scripted):
     bench, asked = scripted(lambda *_: None)
     bench.run(select(suites.gpu_rows(), ["todynet-fit/NATOPS"]))
     runs = [(a["side"], row.options["epochs"], env) for what, a, env, row in asked if what == "fit"]
-    assert [run[:2] for run in runs] == [
-        *[("ours", 2000), ("ours", 2000), ("eager", 2000), ("ours", 1), ("ten-seeds", 2000)]
-    ]
+    assert [side for side, *_ in runs] == ["ours", "ours", "eager", "ours", "ten-seeds"]
+    assert [epochs for _, epochs, _ in runs] == [2000, 2000, 2000, 1, 2000]
     assert runs[0][2] == runs[1][2] != runs[3][2] == runs[4][2]
     assert "TRITON_CACHE_DIR" in runs[0][2]
 
