@@ -105,8 +105,8 @@ def _dropin_fcstgnn(setup: Setup) -> tuple[Any, float]:
     names = ("encoder_width", "encoder_channels", "kernel_size", "hidden_dim")
     sizes = [plain.settings[name] for name in names]
     patch, windows = plain.patch_length, sum(block.windows.number for block in plain.blocks)
-    encoder = [patch, encoded_length(plain.encoder, patch), *sizes]
-    graph = [plain.slots, plain.num_sensors, windows, [2, 2], [1, 2], 0.7, "mean"]
+    encoder: list[Any] = [patch, encoded_length(plain.encoder, patch), *sizes]
+    graph: list[Any] = [plain.slots, plain.num_sensors, windows, [2, 2], [1, 2], 0.7, "mean"]
     model = dropin.FC_STGNN_RUL(*[*encoder, *graph, setup.shape.outputs])
     return _Reshaped(model, lambda x: x.unflatten(2, (-1, patch)).transpose(1, 2)), flops
 
