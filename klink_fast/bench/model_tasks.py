@@ -107,7 +107,8 @@ def _dropin_fcstgnn(setup: Setup) -> tuple[Any, float]:
     patch, windows = plain.patch_length, sum(block.windows.number for block in plain.blocks)
     encoder: list[Any] = [patch, encoded_length(plain.encoder, patch), *sizes]
     graph: list[Any] = [plain.slots, plain.num_sensors, windows, [2, 2], [1, 2], 0.7, "mean"]
-    model = dropin.FC_STGNN_RUL(*[*encoder, *graph, setup.shape.outputs])
+    arguments: list[Any] = [*encoder, *graph, setup.shape.outputs]
+    model = dropin.FC_STGNN_RUL(*arguments)
     return _Reshaped(model, lambda x: x.unflatten(2, (-1, patch)).transpose(1, 2)), flops
 
 

@@ -116,7 +116,8 @@ def _features(setup: Setup) -> tuple[Tensor, Tensor]:
 def edge_mse(setup: Setup) -> Task:
     """The edge loss of 12 slots of width 32."""
     (z, k), loss = _features(setup), _library(setup).edge_mse
-    flops = 2 * z.numel() * min(setup.shape.sensors, 2 * LOSS_WIDTH)
+    # Half of the symmetric zzᵀ, or half of zᵀz and all of zᵀk.
+    flops = z.numel() * min(setup.shape.sensors, 3 * LOSS_WIDTH)
     return Task(lambda z, k: (loss(z, k, 0.5),), (z, k), flops)
 
 

@@ -106,7 +106,7 @@ def test_peak_memory_sees_the_arrays_that_the_library_avoids():
     row, edges = Row("edge-mse", Shape(300, 8, 2)), 2 * 12 * 300 * 300 * 4
     ours, eager = (measure.measure(row, side, DEVICE, 0) for side in ("ours", "eager"))
     assert 2 * 12 * 300 * 32 * 4 < ours["peak_bytes"] < 2 * edges <= eager["peak_bytes"]
-    assert ours["flops"] == 3 * 2 * (2 * 12 * 300 * 32) * 64
+    assert ours["flops"] == 3 * (2 * 12 * 300 * 32) * 96
 
 
 def test_switches_are_put_back():
