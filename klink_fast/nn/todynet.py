@@ -23,6 +23,8 @@ Adjacency = Tensor | FactoredGraph | None
 # The multiply-adds, as written, below which folding the weights and the extra launches cost more
 # than reordering saves. The CPU's figure is measured; the others come from counting launches.
 _WORTH_REORDERING = {"cpu": 5 * 10**8, "cuda": 8 * 10**10, "replayed": 5 * 10**8}
+# As written the graph is dense. Picking and pooling it cost about so many for each entry.
+_WORK_OF_AN_EDGE = 500
 # From this many sensors on, padding the nodes to a multiple of 16 wastes little.
 _WIDE = 256
 
@@ -35,15 +37,17 @@ def reordering_pays(x: Tensor, layers: list[Layer], backend: str) -> bool:
         return True
     if torch.compiler.is_exporting():
         return False
-    cases, nodes, length = x.shape
+    cases, _, nodes, length = reference.with_channels(x).shape
     work = 0
     for layer in layers:
         width, inputs, kernel = layer.filters.shape
         clusters = nodes if layer.taps is None else len(layer.taps)
         work += nodes * width * (kernel * (inputs + clusters) + width + nodes)
         nodes = clusters
+    maps = layers[0].slot_maps
+    dense_graph = 0 if maps is None else len(maps) * x.shape[-2] ** 2 * _WORK_OF_AN_EDGE
     kind = ("replayed" if launches_are_cheap() else "cuda") if x.is_cuda else "cpu"
-    return cases * length * work > _WORTH_REORDERING[kind]
+    return cases * length * work + dense_graph > _WORTH_REORDERING[kind]
 
 
 def runs_kernels(x: Tensor, backend: str) -> bool:
@@ -52,9 +56,10 @@ def runs_kernels(x: Tensor, backend: str) -> bool:
 
 
 def _reordered(x: Tensor, adj: Adjacency, layers: list[Layer], backend: str) -> Tensor:
-    nodes, sums = x.shape[1], None
+    nodes, sums = x.shape[-2], None
     route = Route(runs_kernels(x, backend), nodes >= _WIDE)
-    x = F.pad(x.mT.to(compute_dtype(x)), (0, route.padded(nodes) - nodes)).contiguous()[:, :, None]
+    x = reference.with_channels(x).permute(0, 3, 1, 2).to(compute_dtype(x))
+    x = F.pad(x, (0, route.padded(nodes) - nodes)).contiguous()
     # The activations have their dtype now, and the small sums of weights should keep theirs.
     autocast = torch.is_autocast_enabled(x.device.type)
     with torch.autocast(x.device.type, enabled=False) if autocast else contextlib.nullcontext():
@@ -79,7 +84,7 @@ def embed(x: Tensor, adj: Adjacency, layers: list[Layer], backend: str) -> Tenso
     """The mean of the last layer's output.
 
     Args:
-        x: (cases, sensors, time), padded so that the slots divide the time.
+        x: (cases, [channels,] sensors, time), padded so that the slots divide the time.
         adj: the first layer's graph, (slots, sensors, sensors) or its factors; None for no graph.
         layers: the weights.
         backend: "auto", "torch" or "triton".

@@ -49,6 +49,11 @@ def pad_to_slots(x: Tensor, slots: int) -> Tensor:
     return F.pad(x, (extra // 2, extra - extra // 2)) if extra else x
 
 
+def with_channels(x: Tensor) -> Tensor:
+    """(cases, channels, sensors, time). Plain readings, (cases, sensors, time), are one channel."""
+    return x[:, None] if x.ndim == 3 else x
+
+
 def convolve_in_time(
     x: Tensor, weight: Tensor, bias: Tensor | None, padding: tuple[int, int]
 ) -> Tensor:
@@ -91,7 +96,7 @@ def embed(
     finish: Callable[[Tensor, Layer], Tensor] = activate,
 ) -> Tensor:
     """All layers, then the mean over nodes and time: (cases, sensors, time) -> (cases, width)."""
-    x = x[:, None]
+    x = with_channels(x)
     for layer in layers:
         x = finish(convolve_and_pool(x, adj, layer), layer)
         if adj is not None and layer.taps is not None and layer.tap_mix is not None:
@@ -104,5 +109,5 @@ def slot_features(x: Tensor, layer: Layer, slots: int) -> Tensor:
 
     (cases, sensors, time) -> (cases, slots, sensors, channels).
     """
-    filtered = convolve_in_time(x[:, None], layer.filters, layer.bias, layer.padding)
+    filtered = convolve_in_time(with_channels(x), layer.filters, layer.bias, layer.padding)
     return filtered.relu().unflatten(3, (slots, -1)).mean(4).permute(0, 3, 2, 1)
