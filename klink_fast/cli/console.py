@@ -24,7 +24,7 @@ _FLAGS = {
     r"\bcontinuous=True": "--regression",
     r"\bcontinuous=False": "--classification",
     r"\b(format|label|case|group|time|sensors?|value|ignore|window|step|delimiter|decimal|encoding)"
-    r"=(?=\.\.\.|['\"]|\d+ is|\d+, but)": r"--\1 ",
+    r"=(?=\.\.\.|['\"]|\d+, but)": r"--\1 ",
     r"\bdate_format\b": "--date-format",
     r"\bfolder=\.\.\.": "--data-folder ...",
 }

@@ -80,7 +80,9 @@ def find_columns(names: list[str], available: list[str], option: str) -> list[st
         matches = [name] if name in exact else [c for c in available if fnmatchcase(c, name)]
         matches = matches or [c for c in available if c.casefold() == name.strip().casefold()]
         if not matches:
-            raise InputError(f"{option}={quoted(name)} is none of {listing(available)}.")
+            # Sensors are mostly wanted by a trained model, not by an option that the user gave.
+            subject = "The wanted sensor " if option == "sensors" else f"{option}="
+            raise InputError(f"{subject}{quoted(name)} is none of {listing(available)}.")
         found += matches
     return list(dict.fromkeys(found))
 

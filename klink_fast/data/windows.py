@@ -98,7 +98,7 @@ def window_starts(lengths: np.ndarray, window: int, step: int) -> np.ndarray:
     counts = np.maximum((lengths - window) // step + 1, 0)
     if not counts.any():
         raise InputError(
-            f"window={window} is longer than the longest recording, of {lengths.max()} steps."
+            f"A window of {window} steps is longer than the longest recording, of {lengths.max()}."
         )
     within = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
     return np.repeat(np.cumsum(lengths) - lengths, counts) + within * step

@@ -278,7 +278,7 @@ def test_a_new_file_is_read_like_the_old(write, wide):
     assert_array_equal(data.X, train.X)
     assert data.y is None
     assert_array_equal(read(new[:12].drop(columns="Lauf"), like=like).X, train.X[:1])
-    with pytest.raises(InputError, match="'flow' is none of"):
+    with pytest.raises(InputError, match="The wanted sensor 'flow' is none of"):
         read(new.drop(columns="flow"), like=like)
     assert read(write("new.ts", "@data\n1,2:3,4\n"), like=like).X.shape == (1, 2, 2)
 
@@ -312,7 +312,7 @@ def test_a_column_that_was_ignored_takes_no_role_in_a_new_file(log):
         ("t,a\n", {}, "no rows"),
         ("\n", {}, "empty"),
         ("t,a\n0,1\n", {"label": "lable"}, "label='lable' is none of 't', 'a'"),
-        ("t,a\n0,1\n", {"window": 5}, "window=5 is longer"),
+        ("t,a\n0,1\n", {"window": 5}, "window of 5 steps is longer"),
         ("t,a\n0,1\n", {"window": 0}, "window=0, but it must be"),
         ("t,a\n0,1\n", {"windw": 5}, "no option 'windw'"),
     ],
