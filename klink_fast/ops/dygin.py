@@ -207,6 +207,15 @@ def _times(rows: Tensor, matrices: Tensor) -> Tensor:
     return torch.einsum("cgra,gab->cgrb", rows, matrices)
 
 
+def _merged(mix: Mixing, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """P and `own` in `dtype`; or, where one product can do both, their sum and None."""
+    p, own = mix.p.to(dtype), mix.own.to(dtype)
+    # Half precision would round the small weights away beside `own`.
+    if mix.q is not None or dtype.itemsize < 4:
+        return p, own
+    return p + own.expand(p.shape[:2]).diag_embed(), None
+
+
 def aggregate(x: Tensor, mix: Mixing, margins: tuple[int, int], triton: bool) -> Tensor:
     """Each slot's map of a series, over the slot and some steps to either side.
 
@@ -219,10 +228,11 @@ def aggregate(x: Tensor, mix: Mixing, margins: tuple[int, int], triton: bool) ->
     Returns:
         (cases, slots, a slot's steps + margins, channels, nodes).
     """
-    p, q = mix.p.to(x.dtype), None if mix.q is None else mix.q.to(x.dtype)
+    q = None if mix.q is None else mix.q.to(x.dtype)
     if triton:
-        own = mix.own.expand(p.shape[:2])
-        return _aggregate(x, p, q, own, mix.carry, list(margins))[0].mT
+        p, weights = mix.p.to(x.dtype), mix.own.expand(mix.p.shape[:2])
+        return _aggregate(x, p, q, weights, mix.carry, list(margins))[0].mT
+    p, own = _merged(mix, x.dtype)
     slots, steps = len(p), x.shape[1] // len(p)
     x = contiguous(x)
     if sum(margins):
@@ -230,21 +240,32 @@ def aggregate(x: Tensor, mix: Mixing, margins: tuple[int, int], triton: bool) ->
         times = starts[:, None] + torch.arange(steps + sum(margins), device=x.device)
         x = F.pad(x, (0, 0, 0, 0, *margins)).index_select(1, times.flatten())
     windows = x.flatten(1, 2).unflatten(1, (slots, -1))
-    if q is None and x.dtype.itemsize >= 4:
-        # One product does both. Half precision would round the small weights away beside `own`.
-        out = _times(windows, p.mT + mix.own.to(x.dtype).expand(p.shape[:2]).diag_embed())
-    else:
-        out = _times(windows if q is None else _times(windows, q), p.mT)
-        out = torch.addcmul(out, windows, mix.own.to(x.dtype)[:, None])
+    out = _times(windows if q is None else _times(windows, q), p.mT)
+    if own is not None:
+        out = torch.addcmul(out, windows, own[:, None])
     if mix.carry and slots > 1:
         out[:, 1:].add_(windows[:, :-1])
     return out.unflatten(2, (-1, x.shape[2]))
+
+
+def _propagate_time_last(x: Tensor, mix: Mixing) -> Tensor:
+    """A dense graph's product with whole runs of time, which copy faster than single values."""
+    slots = x.unflatten(3, (len(mix.p), -1))
+    matrices, own = _merged(mix, x.dtype)
+    out = torch.einsum("gij,bcjgs->bcigs", matrices, slots)
+    if own is not None:
+        out = torch.addcmul(out, slots, own.mT[:, :, None])
+    if mix.carry and len(mix.p) > 1:
+        out = F.pad(slots, (0, 0, 1, -1)).add_(out)
+    return out.flatten(3)
 
 
 def propagate(x: Tensor, mix: Mixing, backend: str = "auto") -> Tensor:
     """Each slot's map of (cases, channels, nodes, time), in autocast's dtype if it is on."""
     x = x.to(compute_dtype(x))
     triton = use_triton(backend, x, pays=launches_are_cheap() or x.numel() >= _WORTH_A_LAUNCH)
+    if not triton and mix.q is None and x.stride(3) == 1:
+        return _propagate_time_last(x, mix)
     return aggregate(x.permute(0, 3, 1, 2), mix, (0, 0), triton).flatten(1, 2).permute(0, 2, 3, 1)
 
 
