@@ -147,7 +147,7 @@ def run(estimator: Any, data: Any, test: Any, out: Path, origin: Any, **others: 
             say(f"Stopped. Add --resume to go on from the last checkpoint in {out}.", error=True)
         raise
     cases = f"{record['cases']} {'test' if record['split'] == 'test' else 'training'} cases"
-    epochs = ", ".join(map(str, estimator.settings_["kept_epochs"]))
+    epochs = ", ".join(map(str, dict.fromkeys(estimator.settings_["kept_epochs"])))
     say(
         f"On the {cases}, with the weights of epoch {epochs}: {figures(telling(record, estimator))}"
     )

@@ -18,7 +18,9 @@ _SHORTEST_DEFAULT_WINDOW = 8
 def default_window(lengths: np.ndarray, classes: pd.Series | None) -> int:
     """Short enough for every recording to give a window, and for most to hold one class."""
     usual = DEFAULT_WINDOW if classes is None else int(np.median(runs(classes)))
-    window = max(min(DEFAULT_WINDOW, usual, lengths.min()), _SHORTEST_DEFAULT_WINDOW)
+    # A stray row, say under a misspelt machine, gives no window however short they are.
+    shortest = lengths.min(where=lengths >= _SHORTEST_DEFAULT_WINDOW, initial=DEFAULT_WINDOW)
+    window = max(min(usual, shortest), _SHORTEST_DEFAULT_WINDOW)
     return int(min(window, lengths.max()))
 
 

@@ -137,7 +137,7 @@ def test_a_run_is_replaced_only_when_asked(cli):
 
 def test_several_seeds_are_the_runs_that_each_would_be_alone(cli):
     assert "Over 2 seeds" in cli(f"{TRAIN} --seed 3 --seeds 2 --members 2 --out both").stdout
-    cli(f"{TRAIN} --seed 4 --members 2 --out alone")
+    assert "weights of epoch 2:" in cli(f"{TRAIN} --seed 4 --members 2 --out alone").stdout
     assert weights("both/seed-4") == weights("alone") != weights("both")
     each = [read_json(f"{run}/metrics.json")["accuracy"] for run in ("both", "alone")]
     assert read_json("both/metrics.json")["seeds"]["mean"]["accuracy"] == np.mean(each)

@@ -75,7 +75,7 @@ def test_a_slow_sensor_is_missing_between_its_readings():
 
 def test_what_gives_no_case_is_mentioned():
     with pytest.warns(UserWarning, match="1 of the 2 stretches.* their 5 steps give no case"):
-        read(log(HOURS, machine=np.repeat(["p", "q"], [195, 5])), window=20)
+        assert read(log(HOURS, machine=np.repeat(["p", "q"], [195, 5]))).X.length == 64
     with pytest.warns(UserWarning, match="No window's middle has the label 'trip'"):
         read(log(HOURS, label=["trip"] + ["fine"] * 199), window=20)
 
