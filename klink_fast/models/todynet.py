@@ -38,11 +38,11 @@ class TodyNet(reference.TodyNet):
 
     def forward_with_features(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The prediction, and K-Link's Z: (cases, slots, sensors, first width)."""
-        x, layers = self._padded(x), self._layers()
-        fused = stack.reordering_pays(x, layers, self.backend) and stack.runs_kernels(
-            x, self.backend
-        )
-        return self(x), slot_features(x, layers[0], self.slots, fused)
+        padded, layers = self._padded(x), self._layers()
+        # The kernel filters one channel, and summarised runs are few enough to do without it.
+        fused = self.stride == 1 and stack.reordering_pays(padded, layers, self.backend)
+        fused = fused and stack.runs_kernels(x, self.backend)
+        return self(x), slot_features(padded, layers[0], self.slots, fused)
 
     def embed(self, x: Tensor) -> Tensor:
         """The features before the last linear map, (cases, last width)."""

@@ -20,6 +20,20 @@ def node_counts(sensors: int, pool_ratio: float, layers: int) -> list[int]:
     return [max(1, round(sensors * (1 - pool_ratio * depth))) for depth in range(layers + 1)]
 
 
+def summarize_runs(x: Tensor, stride: int) -> Tensor:
+    """Each run's mean, its deviation, and the root mean square of its changes from step to step.
+
+    The last two keep the strength and the pitch of whatever is too fast for the means.
+    (cases, sensors, time) -> (cases, 3, sensors, runs). The last reading fills the last run.
+    """
+    extra = -x.shape[2] % stride
+    x = torch.cat([x[..., :1], x, x[..., -1:].expand(-1, -1, extra)], 2)
+    runs, earlier = x[..., 1:].unflatten(2, (-1, stride)), x[..., :-1].unflatten(2, (-1, stride))
+    mean = runs.mean(3, keepdim=True)
+    spreads = [torch.linalg.vector_norm(runs - other, dim=3) for other in (mean, earlier)]
+    return torch.stack([mean[..., 0], *(spread / stride**0.5 for spread in spreads)], 1)
+
+
 def _uniform(*shape: int, inputs: float) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape).uniform_(-(inputs**-0.5), inputs**-0.5))
 
@@ -100,6 +114,8 @@ class TodyNet(nn.Module):
         num_outputs: classes, or regression targets.
         widths: each layer's channels.
         kernel_sizes: each layer's kernel, in the convolution and in the pooling.
+        stride: above 1, the layers get `summarize_runs` of so many steps in place of the readings.
+            They then see that much further in time, for that much less work.
         slots: the equal runs into which time is cut; the series is padded with zeros to fit.
         pool_ratio: the share of the sensors that each layer removes.
         pooling: False keeps every sensor, with no pooling convolution.
@@ -118,6 +134,7 @@ class TodyNet(nn.Module):
     """
 
     num_sensors: int
+    stride: int
     slots: int
     edges: int
     weighted: bool
@@ -134,6 +151,7 @@ class TodyNet(nn.Module):
         *,
         widths: Sequence[int] = (64, 128, 256),
         kernel_sizes: Sequence[int] = (9, 5, 3),
+        stride: int = 1,
         slots: int = 4,
         pool_ratio: float = 0.2,
         pooling: bool = True,
@@ -146,7 +164,7 @@ class TodyNet(nn.Module):
     ) -> None:
         super().__init__()
         _check_counts(num_sensors=[num_sensors], length=[length], num_outputs=[num_outputs])
-        _check_counts(widths=widths, kernel_sizes=kernel_sizes, slots=[slots])
+        _check_counts(widths=widths, kernel_sizes=kernel_sizes, stride=[stride], slots=[slots])
         if len(widths) != len(kernel_sizes):
             raise InputError(
                 f"There are {len(widths)} widths and {len(kernel_sizes)} kernel_sizes, "
@@ -165,9 +183,11 @@ class TodyNet(nn.Module):
         if not (hasattr(self.edges, "__index__") and 0 <= self.edges <= most):
             raise InputError(f"edges is {edges!r}, but {num_sensors} sensors allow 0 to {most}.")
         self.num_sensors, self.slots, self.weighted = num_sensors, slots, weighted
+        self.stride = int(stride)
         self.settings = {
             "widths": [int(width) for width in widths],
             "kernel_sizes": [int(kernel) for kernel in kernel_sizes],
+            "stride": self.stride,
             "slots": int(slots),
             "pool_ratio": float(pool_ratio),
             "pooling": bool(pooling),
@@ -186,7 +206,8 @@ class TodyNet(nn.Module):
             self.embeddings = _uniform(2, 1 if graph == "static" else slots, num_sensors, inputs=1)
             self.embeddings.requires_grad_(weighted and graph != "frozen")
 
-        channels, nodes = [1, *widths], node_counts(num_sensors, pool_ratio, len(widths))
+        channels = [1 if stride == 1 else 3, *widths]
+        nodes = node_counts(num_sensors, pool_ratio, len(widths))
         self.blocks = nn.ModuleList(
             Block(
                 (channels[depth], channels[depth + 1]),
@@ -244,4 +265,4 @@ class TodyNet(nn.Module):
             raise InputError(
                 f"x is {tuple(x.shape)}, but this model takes (cases, {self.num_sensors}, time)."
             )
-        return pad_to_slots(x, self.slots)
+        return pad_to_slots(x if self.stride == 1 else summarize_runs(x, self.stride), self.slots)

@@ -55,6 +55,7 @@ OPTIONS = [
     {"pooling": False},
     {"kernel_sizes": (4, 2, 1)},
     {"slots": 1},
+    {"stride": 2},
 ]
 
 
@@ -121,6 +122,8 @@ def assert_as_accurate_as_the_reference(fast, plain, x, dtype, training):
         ({"weighted": False}, False, True, torch.float32, False),
         ({"pooling": False}, False, True, torch.float32, False),
         ({"graph": "none"}, True, True, torch.float32, True),
+        ({"stride": 2, "slots": 2, "widths": (13, 5)}, True, True, torch.float32, True),
+        ({"stride": 2}, False, False, torch.float32, True),
         ({}, True, True, torch.bfloat16, True),
         ({}, True, False, torch.float16, True),
     ],
@@ -217,3 +220,13 @@ def test_a_wrong_input_is_named():
         TodyNet(5, 8, 2)(torch.zeros(2, 6, 8))
     with pytest.raises(InputError, match=r"input is torch\.float64 on cpu"):
         TodyNet(5, 8, 2)(torch.zeros(2, 5, 8).double())
+
+
+def test_a_stride_keeps_the_level_the_strength_and_the_pitch():
+    slow, fast = torch.tensor([[1.0, 1, -1, -1], [1, -1, 1, -1]]).repeat(1, 3)
+    x = torch.stack([slow, fast, 2 * fast + 5])[None]
+    level, strength, pitch = reference.summarize_runs(x, 4)[0, :, :, 1]
+    assert level.tolist() == [0, 0, 5]
+    assert strength.tolist() == [1, 1, 2]
+    assert pitch.tolist() == pytest.approx([2**0.5, 2, 4])
+    assert reference.summarize_runs(torch.ones(1, 1, 5), 4)[0, :, 0, 1].tolist() == [1, 0, 0]
