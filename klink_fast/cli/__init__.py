@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import typer
 
 from klink_fast import __version__
-from klink_fast.cli import bench, demo, doctor, predict, prompts, report, todynet, train
+from klink_fast.cli import bench, demo, doctor, predict, prompts, report, reproduce, todynet, train
 from klink_fast.cli.console import reporting_errors
 
 # Every command, in the order of --help. Its name is its function's, with hyphens.
@@ -22,6 +22,7 @@ COMMANDS = (
     todynet.todynet,
     prompts.export_prompts,
     prompts.import_prompts,
+    reproduce.reproduce,
     bench.bench,
     doctor.doctor,
 )

@@ -61,13 +61,18 @@ def _uea_name(name: str) -> str | None:
     return next((known for known in UEA_SETS if _key(known) == _key(name)), None)
 
 
-def _named(name: str, folder: str | os.PathLike[str] | None) -> Parts:
+def sets_in_folder(folder: str | os.PathLike[str]) -> dict[str, Parts]:
+    """The "train" and "test" paths of each data set in a data folder. Nothing is downloaded."""
+    if not (root := Path(folder).expanduser()).is_dir():
+        raise InputError(f"The data folder {root} does not exist.")
     sets: dict[str, Parts] = {}
-    if folder:
-        if not (root := Path(folder).expanduser()).is_dir():
-            raise InputError(f"The data folder {root} does not exist.")
-        for inner in _folders(root, depth=2):
-            sets = _sets_in(inner) | sets
+    for inner in _folders(root, depth=2):
+        sets = _sets_in(inner) | sets
+    return sets
+
+
+def _named(name: str, folder: str | os.PathLike[str] | None) -> Parts:
+    sets = sets_in_folder(folder) if folder else {}
     for found, parts in sets.items():
         if _key(found) == _key(name):
             return parts

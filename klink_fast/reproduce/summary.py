@@ -1,0 +1,94 @@
+"""From the results file to a page of tables, with its plots."""
+
+import re
+from pathlib import Path
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from klink_fast.errors import InputError
+from klink_fast.report.drawing import to_svg
+from klink_fast.reproduce.plots import critical_difference, sweep_plot
+from klink_fast.reproduce.published import uea_accuracy
+from klink_fast.reproduce.results import Results
+from klink_fast.reproduce.splits import RANDOM
+from klink_fast.reproduce.studies import STUDIES, Study
+from klink_fast.reproduce.tables import main_table, variants_table
+from klink_fast.training import write_atomically
+
+# With fewer data sets, Wilcoxon's test cannot reach 5% even for one pair of methods.
+_FEWEST_TO_RANK = 6
+_PREFACE = f"""# Results
+
+`klink-fast reproduce` wrote this page from `results.csv`. Figures are test figures, as mean ±
+standard deviation over seeds. A difference is paired by seed, with its 95% interval.
+
+- **Honest**: nothing was chosen on test data. All figures are honest unless marked otherwise.
+- **Authors' protocol**: a single network at its best test epoch, or a data set named
+  `NAME{RANDOM}`, whose overlapping windows are split at random. It is only for comparison with
+  the papers."""
+
+
+def write_summary(results: Results) -> Path:
+    """Write `tables.md` and its plots beside the results, and return the page's path."""
+    rows, sections = results.read(), [_PREFACE]
+    if rows.empty:
+        raise InputError(f"{results.path} holds no results yet.")
+    for paper, studies in STUDIES.items():
+        for name, study in studies.items():
+            own = _in_order(rows[(rows.paper == paper) & (rows.study == name)], study)
+            for setup, runs in own.groupby("setup"):
+                sections.append(f"## {study.title} ({_literal(setup)})")
+                stem = re.sub(r"\W+", "-", f"{paper} {name} {setup}")
+                sections += _study(paper, name, runs, results.folder / f"{stem}.svg")
+    page = results.folder / "tables.md"
+    write_atomically(page, ("\n\n".join(sections) + "\n").encode())
+    return page
+
+
+def _in_order(rows: pd.DataFrame, study: Study) -> pd.DataFrame:
+    """As the paper lists them, whatever the order in which they were run."""
+    rank = {name: i for i, name in enumerate([*study.datasets, *study.variants])}
+    return rows.sort_values(["dataset", "variant"], key=lambda names: names.map(rank))
+
+
+def _study(paper: str, name: str, rows: pd.DataFrame, picture: Path) -> list[str]:
+    done, parts = rows[rows.status == "done"], []
+    written = done.assign(dataset=done.dataset.map(_literal))
+    if len(done) and name == "main":
+        parts.append(main_table(paper, written))
+        if paper == "todynet" and len(accuracy := _beside_peers(done)) >= _FEWEST_TO_RANK:
+            parts.append(_shown(critical_difference(accuracy), picture, "Critical differences"))
+            parts.append(
+                "A bar joins methods that Wilcoxon's signed-rank test, with Holm's correction, "
+                "does not tell apart at 5%. Ours is the honest figure; the others are as published."
+            )
+    elif len(done):
+        if name == "sweeps":
+            parts.append(_shown(sweep_plot(done), picture, "Sweeps"))
+        parts.append(variants_table(paper, written))
+    if len(lost := rows[rows.status != "done"]):
+        runs = [f"{run.dataset} {run.variant} seed {run.seed}" for run in lost.itertuples()]
+        parts.append(f"Diverged, and left out: {_literal(', '.join(runs))}.")
+    study = STUDIES[paper][name]
+    for wanted, column in ((study.datasets, rows.dataset), (study.variants, rows.variant)):
+        if missing := [each for each in wanted if each not in set(column)]:
+            parts.append(f"Not run: {', '.join(missing)}.")
+    return parts
+
+
+def _beside_peers(rows: pd.DataFrame) -> pd.DataFrame:
+    """(data sets, methods), for the sets on which every method has a figure."""
+    ours = rows.groupby("dataset").honest_accuracy.mean()
+    # Papers print three digits, and a fourth must not break a tie.
+    return uea_accuracy().assign(klink_fast=ours).dropna().round(3)
+
+
+def _shown(figure: Figure, path: Path, caption: str) -> str:
+    write_atomically(path, to_svg(figure).encode())
+    return f"![{caption}]({path.name})"
+
+
+def _literal(text: str) -> str:
+    """A name of the user's, with nothing in it that Markdown would act on."""
+    return re.sub(r"([\\`*\[\]<>|&])", r"\\\1", " ".join(text.split()))
