@@ -21,7 +21,7 @@ from klink_fast.estimators.jobs import Job, run_jobs
 from klink_fast.estimators.material import Material
 from klink_fast.estimators.networks import Architecture, Factory, backbone_name
 from klink_fast.estimators.prompting import Prompting
-from klink_fast.estimators.readings import as_dataset, labelled
+from klink_fast.estimators.readings import as_dataset, labelled, lengths
 from klink_fast.estimators.recipes import RECIPES, Plan, default_plan, paper_plan
 from klink_fast.estimators.saving import plain, save_model
 from klink_fast.estimators.targets import Classes, Quantity, as_quantities
@@ -116,7 +116,7 @@ class Estimator(BaseEstimator):
         data, prompting = self._with_words(as_dataset(X, y, groups))
         if len(data) < 2:
             raise InputError("X has 1 case, but training needs at least 2.")
-        plan, seed = self._plan(len(data), validation is not None), self._seed()
+        plan, seed = self._plan(data, validation is not None), self._seed()
         material = Material.prepare(
             data,
             plan,
@@ -221,7 +221,7 @@ class Estimator(BaseEstimator):
     def _with_words(self, data: Dataset) -> tuple[Dataset, Prompting | None]:
         return data, None
 
-    def _plan(self, cases: int, has_validation: bool) -> Plan:
+    def _plan(self, data: Dataset, has_validation: bool) -> Plan:
         if self.recipe not in RECIPES:
             raise InputError(f"recipe is {self.recipe!r}, but must be one of {RECIPES}.")
         for name in ("recipe_options", "backbone_options"):
@@ -231,7 +231,11 @@ class Estimator(BaseEstimator):
         if self.recipe == "paper":
             plan = paper_plan(self._paper, not self._classifies)
         else:
-            plan = default_plan(backbone, cases)
+            shape = len(data), data.num_sensors, max(lengths(data.X))
+            plan = default_plan(backbone, shape, self._classifies)
+            if self.scaling not in (None, plan.scaling):
+                # The recipe's noise is measured in standard deviations.
+                plan = plan.but({"noise": 0.0})
         names = ("epochs", "batch_size", "weight_decay", "patience", "scaling", "members")
         changes = {name: getattr(self, name) for name in names}
         changes |= {"rate": self.learning_rate, "backbone_options": self.backbone_options}

@@ -11,6 +11,8 @@ from klink_fast.estimators.preparation import SCALINGS
 from klink_fast.training import KLINK_PAPER, TODYNET_PAPER, Recipe
 
 RECIPES = ("default", "paper")
+# An ensemble may train on so many readings in all: a few minutes of a CPU core.
+_ENSEMBLE_READINGS = {"todynet": 6 * 10**6, "fcstgnn": 450 * 10**6}
 
 
 @dataclass(frozen=True)
@@ -43,15 +45,42 @@ class Plan:
         return replace(self, training=replace(self.training, **changes), **own)
 
 
-def default_plan(backbone: str, cases: int) -> Plan:
-    """One recipe for all data sets. A larger set gets larger batches and fewer epochs."""
+def default_plan(backbone: str, shape: tuple[int, int, int], classifies: bool) -> Plan:
+    """One recipe for all data sets, chosen on validation splits; see docs/accuracy.md.
+
+    It follows from the data's (cases, sensors, time) alone, and never from the device.
+    """
+    cases, sensors, length = shape
+    effort = 1500 if backbone == "todynet" and classifies else 800
     training = Recipe(
-        epochs=min(max(math.ceil(800 / math.sqrt(cases)), 4), 200),
+        epochs=min(max(math.ceil(effort / math.sqrt(cases)), 4), 200),
         batch_size=min(max(cases // 100, 16), 100),
-        rate=1e-3,
-        schedule="cosine",
+        averaging=0.05,
     )
-    return Plan(training, backbone_options={"dropout": 0.1} if backbone == "todynet" else {})
+    if backbone == "todynet":
+        options = _todynet_options(sensors, length)
+        training = replace(training, rate=3e-3, weight_decay=0.01)
+    else:
+        # A quicker start can kill the few ReLUs of FC-STGNN's head.
+        options, training = {}, replace(training, rate=2e-3, warmup=0.2, weight_decay=0.1)
+    if classifies:
+        training = replace(training, label_smoothing=0.1, crop=0.2, shift=0.05, gain=0.1)
+    else:
+        training = replace(training, noise=0.25)
+    readings = training.epochs * cases * sensors * length // options.get("stride", 1)
+    members = min(max(_ENSEMBLE_READINGS.get(backbone, 0) // readings, 1), 3)
+    return Plan(training, members=members, backbone_options=options)
+
+
+def _todynet_options(sensors: int, length: int) -> dict[str, Any]:
+    return {
+        "widths": [32, 64, 128],
+        # The layers see 29 steps, which is too small a part of a long series.
+        "stride": math.ceil(length / max(32, 2 * math.sqrt(length))),
+        # A few sensors would be pooled into a single node.
+        "pool_ratio": 0.2 if sensors >= 8 else 0.0,
+        "dropout": 0.1,
+    }
 
 
 def paper_plan(paper: str, continuous: bool) -> Plan:

@@ -66,7 +66,6 @@ _TODYNET_SWEEPS = (
 _ABLATED = ["FD002", "FD004", "UCI-HAR", "UCI-HAR-random", "ISRUC", "ISRUC-random"]
 _ELSEWHERE = ["WISDM", "WISDM-random", "CharacterTrajectories", "SelfRegulationSCP1"]
 _ALIGNED = {name: {"alignment": name} for name in ALIGNMENTS}
-_CONTROLS = {name: _ALIGNED[name] for name in (BASELINE, "none", "index-prompts", "random-vectors")}
 _BACKBONES = {
     backbone + suffix: {"backbone": backbone, "alignment": alignment}
     for backbone in ("hiercorrpool", "hagcn", "todynet")
@@ -93,7 +92,7 @@ STUDIES = {
     "klink": {
         "main": Study("K-Link", [*_ABLATED, *_ELSEWHERE, "FingerMovements"], {BASELINE: {}}),
         "ablations": Study("K-Link's ablations", _ABLATED, _single(_ALIGNED)),
-        "tenth": Study("K-Link on a tenth of the data", _ABLATED, _single(_CONTROLS), share=0.1),
+        "tenth": Study("K-Link on a tenth of the data", _ABLATED, _single(_ALIGNED), share=0.1),
         "backbones": Study("K-Link on other backbones", _ABLATED, _single(_BACKBONES)),
         "sweeps": Study("K-Link's sweeps", _ABLATED, _single(_KLINK_SWEEPS)),
     },

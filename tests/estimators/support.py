@@ -21,7 +21,7 @@ TINY = {
 
 def tiny(kind=TodyNetClassifier, **parameters):
     """K-Link's random vectors need no language model."""
-    defaults = {"epochs": 1, "device": "cpu"}
+    defaults = {"epochs": 1, "members": 1, "device": "cpu"}
     backbone = "todynet"
     if kind in (KLinkClassifier, KLinkRegressor):
         backbone = parameters.get("backbone", "fcstgnn")

@@ -221,13 +221,16 @@ def test_two_processes_under_torchrun_give_the_model_of_one(tmp_path):
     options = TINY["todynet"] | {"dropout": 0}
     launch = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d"
     launch += " --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
-    train = "-m klink_fast train data.npz --epochs 2 --device cpu --out run"
+    train = "-m klink_fast train data.npz --epochs 2 --members 1 --device cpu --out run"
     flags = [f"--backbone-option={name}={value}" for name, value in options.items()]
+    # Each process draws its own augmentations, as it does its own dropout.
+    plain = {"crop": 0, "shift": 0, "gain": 0}
+    flags += [f"--recipe-option={name}={value}" for name, value in plain.items()]
     command = [sys.executable, *launch.split(), *train.split(), *flags]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Saved in") == 1
-    alone = tiny(epochs=2, backbone_options=options).fit(X, y)
+    alone = tiny(epochs=2, backbone_options=options, recipe_options=plain).fit(X, y)
     np.testing.assert_allclose(
         load(tmp_path / "run").predict_proba(X), alone.predict_proba(X), atol=1e-3
     )
