@@ -65,7 +65,8 @@ class _Stage(nn.Module):
 
     def forward(self, directions: Tensor, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The kept rows of both (graphs, nodes, width) inputs, and the mean KL(score ‖ prior)."""
-        own = self.gin(_propagate(directions, features) + (1 + self.eps) * features)
+        # With a whole 1, torch 2.11's ONNX exporter fails.
+        own = self.gin(_propagate(directions, features) + (1.0 + self.eps) * features)
         gathered = _propagate(directions, own)
         score, prior = (
             logits.log_softmax(1, dtype=sum_dtype(logits.dtype))

@@ -28,7 +28,8 @@ def dygin_aggregate(x: Tensor, adj: Tensor | FactoredGraph, eps: Tensor) -> Tens
     slots = x.unflatten(3, (len(adj), -1))
     neighbours = torch.einsum("gij,bcjgs->bcigs", normalize(adj).to(x.dtype), slots)
     earlier = F.pad(slots, (0, 0, 1, -1))
-    return ((1 + eps).to(x.dtype) * slots + earlier + neighbours).flatten(3)
+    # With a whole 1, torch 2.11's ONNX exporter fails.
+    return ((1.0 + eps).to(x.dtype) * slots + earlier + neighbours).flatten(3)
 
 
 def gcn_aggregate(x: Tensor, adj: Tensor) -> Tensor:
