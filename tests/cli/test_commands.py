@@ -18,7 +18,8 @@ from klink_fast.estimators.runs import Origin
 from klink_fast.knowledge.cache import Shard, Source, lookup, store
 from tests.estimators.support import easy
 
-SMALL = "--epochs 2 --device cpu --backbone-option widths=4,4 --backbone-option kernel_sizes=3,3"
+SMALL = "--epochs 2 --members 1 --device cpu"
+SMALL += " --backbone-option widths=4,4 --backbone-option kernel_sizes=3,3"
 TRAIN = f"train train.npz {SMALL}"
 
 
