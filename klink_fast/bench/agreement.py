@@ -69,11 +69,12 @@ def _answer(row: Row, manner: Manner, device: torch.device, seed: int) -> Answer
             for leaf, grad in zip(task.leaves(), grads, strict=True)
             if not any(leaf is other for other in task.unshared)
         ]
-        return _flat(outputs), _flat(shared)
+        return _flat(outputs, device), _flat(shared, device)
 
 
-def _flat(tensors: Any) -> list[Tensor]:
-    return [tensor.detach().flatten().float() for tensor in tensors]
+def _flat(tensors: Any, device: torch.device) -> list[Tensor]:
+    # An estimator's predictions come back on the host.
+    return [tensor.detach().flatten().to(device, torch.float32) for tensor in tensors]
 
 
 def _norm(values: Tensor) -> float:
