@@ -5,6 +5,7 @@ they load to float32, multiply tiles with `dot` and store through `narrow`; then
 and the GPU compute the same thing.
 
 Triton 3.6 cannot compile `tl.zeros` of sizes that come out of a constexpr tuple; `tl.full` it can.
+Triton 3.9's interpreter refuses a mask of which one term is a scalar comparison.
 """
 
 from contextlib import nullcontext

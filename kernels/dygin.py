@@ -105,7 +105,7 @@ def _aggregate(
     local = weight[:, None] * _load(x, x_strides, b, g, t, rows, c, inside & within[None, :])
     if CARRY:
         t -= steps
-        within = (t >= 0) & (t < slots * steps) & (g > 0)
+        within = (t >= 0) & (t < tl.where(g > 0, slots, 0) * steps)
         local += _load(x, x_strides, b, g, t, rows, c, inside & within[None, :])
     pointers = down_rows(address(out, out_strides, b, g, tau, c), out_strides, rows)
     tl.store(pointers, narrow(total + local, out.dtype.element_ty), mask=inside)
@@ -177,7 +177,8 @@ def _aggregate_backward(
         tl.store(grad_own + (part * slots + g) * SHAPE[0] + rows, sums, mask=real)
         direct *= tl.load(own + g * SHAPE[0] + rows, mask=real, other=0.0).to(tl.float32)[:, None]
         if CARRY:
-            direct += _load(grad, grad_strides, b, g + 1, tau, rows, c, within & (g + 1 < slots))
+            carried = within & (tau < tl.where(g + 1 < slots, span, 0))[None, :]
+            direct += _load(grad, grad_strides, b, g + 1, tau, rows, c, carried)
         total += direct
     pointers = down_rows(address(grad_x, grad_x_strides, b, slot, step, c), grad_x_strides, rows)
     tl.store(pointers, narrow(total, grad_x.dtype.element_ty), mask=inside)

@@ -64,8 +64,10 @@ def _sort_kernel(
         ahead += ((other > mine[:, None]) | ((other == mine[:, None]) & earlier)).to(tl.int32)
     rank = tl.sum(ahead, 1)
     tl.store(ranked + (slot * 2 + side) * sensors + rank, mine, live)
-    tl.store(rows + (slot * 5 + 3) * sensors + i, rank, live & (side == 1))
-    tl.store(rows + (slot * 5 + 4) * sensors + rank, i, live & (side == 0))
+    if side == 1:
+        tl.store(rows + (slot * 5 + 3) * sensors + i, rank, live)
+    else:
+        tl.store(rows + (slot * 5 + 4) * sensors + rank, i, live)
 
 
 @triton.jit
