@@ -74,6 +74,8 @@ def _convolve(
         out[:, :, :head] = seams[:, :-1, tail:]
         out[:, :, -tail:] = seams[:, 1:, :tail]
         interior = out[:, :, head:-tail]
+    if bias is not None and mixed_last:
+        bias = bias.mT.contiguous().mT  # Laid out as the output is, so that it loads in vectors.
     convolve(interior, x, weight, Window(-padding[0]), convolution_precision(), bias, rectify)
     return out
 
