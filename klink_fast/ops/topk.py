@@ -14,6 +14,9 @@ from klink_fast.reference.graph import FactoredGraph, Picks
 MOST_SENSORS = 8192
 MOST_EDGES = 100_000
 
+# Below this many sensors, forming all the scores is quicker than searching them.
+_SEARCH_FROM = 256
+
 
 def _cut(rows: Tensor, columns: Tensor, partner: Tensor, k: int) -> Tensor:
     """The k-th largest off-diagonal product of embeddings sorted downward, (slots, 1).
@@ -74,9 +77,25 @@ def _search_edges(theta: Tensor, psi: Tensor, k: int) -> Picks:
 def _pick_edges(theta: Tensor, psi: Tensor, k: int) -> Picks:
     sensors = theta.shape[1]
     # With few sensors or many edges, the search's many small steps cost more than all the scores.
-    if sensors < 256 or 64 * k > sensors * sensors:
+    if sensors < _SEARCH_FROM or 64 * k > sensors * sensors:
         return reference.pick_edges(theta, psi, k)
     return _search_edges(theta, psi, k)
+
+
+def _without_ties(theta: Tensor, psi: Tensor, k: int, weighted: bool) -> Tensor | None:
+    """A small graph on the CPU, where it is free to ask whether the cut needs the tie rule."""
+    sensors = theta.shape[1]
+    if not theta.is_cpu or torch.compiler.is_compiling() or not k or sensors >= _SEARCH_FROM:
+        return None
+    products = (theta.unsqueeze(2) * psi.unsqueeze(1)).flatten(1)
+    scores = products.detach().clone()
+    scores[:, :: sensors + 1] = -math.inf
+    top = scores.topk(k + 1).values
+    if not all(best[0] < math.inf and best[k - 1] > best[k] for best in top.tolist()):
+        return None
+    picked = scores > top[:, k:]
+    edges = products.where(picked, 0) if weighted else picked.to(theta.dtype)
+    return edges.view(len(theta), sensors, sensors)
 
 
 @torch.library.custom_op("klink_fast::topk_adjacency", mutates_args=())
@@ -192,6 +211,8 @@ def topk_adjacency(
     """
     k = reference.check_topk(theta, psi, k)
     if not _on_triton(theta, psi, k, backend):
+        if (edges := _without_ties(theta, psi, k, weighted)) is not None:
+            return edges
         return reference.adjacency_of(_pick_edges(theta, psi, k), theta, psi, weighted)
     if not weighted:
         theta, psi = theta.detach(), psi.detach()
