@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from klink_fast.errors import InputError
 from klink_fast.report.drawing import to_svg
 from klink_fast.reproduce.plots import critical_difference, sweep_plot
-from klink_fast.reproduce.published import uea_accuracy
+from klink_fast.reproduce.published import PEERS, uea_accuracy
 from klink_fast.reproduce.results import Results
 from klink_fast.reproduce.splits import RANDOM
 from klink_fast.reproduce.studies import STUDIES, Study
@@ -27,6 +27,9 @@ standard deviation over seeds. A difference is paired by seed, with its 95% inte
 - **Authors' protocol**: a single network at its best test epoch, or a data set named
   `NAME{RANDOM}`, whose overlapping windows are split at random. It is only for comparison with
   the papers."""
+_RANKING = """Ranks among other libraries' methods, and among the paper's baselines. Ours is the
+honest figure; the others are as published. A bar joins methods that Wilcoxon's signed-rank test,
+with Holm's correction, does not tell apart at 5%."""
 
 
 def write_summary(results: Results) -> Path:
@@ -57,15 +60,11 @@ def _study(paper: str, name: str, rows: pd.DataFrame, picture: Path) -> list[str
     written = done.assign(dataset=done.dataset.map(_literal))
     if len(done) and name == "main":
         parts.append(main_table(paper, written))
-        if paper == "todynet" and len(accuracy := _beside_peers(done)) >= _FEWEST_TO_RANK:
-            parts.append(_shown(critical_difference(accuracy), picture, "Critical differences"))
-            parts.append(
-                "A bar joins methods that Wilcoxon's signed-rank test, with Holm's correction, "
-                "does not tell apart at 5%. Ours is the honest figure; the others are as published."
-            )
+        if paper == "todynet":
+            parts += _rankings(done, picture)
     elif len(done):
         if name == "sweeps":
-            parts.append(_shown(sweep_plot(done), picture, "Sweeps"))
+            parts.append(_shown(sweep_plot(done), picture, "sweeps"))
         parts.append(variants_table(paper, written))
     if len(lost := rows[rows.status != "done"]):
         runs = [f"{run.dataset} {run.variant} seed {run.seed}" for run in lost.itertuples()]
@@ -77,11 +76,22 @@ def _study(paper: str, name: str, rows: pd.DataFrame, picture: Path) -> list[str
     return parts
 
 
-def _beside_peers(rows: pd.DataFrame) -> pd.DataFrame:
-    """(data sets, methods), for the sets on which every method has a figure."""
-    ours = rows.groupby("dataset").honest_accuracy.mean()
+def _rankings(rows: pd.DataFrame, picture: Path) -> list[str]:
+    """Two diagrams, since Holm's correction over the pairs of all methods would leave no power."""
     # Papers print three digits, and a fourth must not break a tie.
-    return uea_accuracy().assign(klink_fast=ours).dropna().round(3)
+    table = (
+        uea_accuracy().assign(klink_fast=rows.groupby("dataset").honest_accuracy.mean()).round(3)
+    )
+    fields = {
+        "peers": table[["klink_fast", "TodyNet", *PEERS]].dropna(),
+        "baselines": table.drop(columns=PEERS).dropna(),
+    }
+    parts = [
+        _shown(critical_difference(accuracy), picture.with_stem(f"{picture.stem}-{name}"), name)
+        for name, accuracy in fields.items()
+        if len(accuracy) >= _FEWEST_TO_RANK
+    ]
+    return [_RANKING, *parts] if parts else []
 
 
 def _shown(figure: Figure, path: Path, caption: str) -> str:

@@ -5,14 +5,13 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import pandas as pd
 
-from klink_fast.reproduce.published import paper_figures, uea_accuracy
+from klink_fast.reproduce.published import PEERS, paper_figures, uea_accuracy
 from klink_fast.reproduce.results import METRICS
 from klink_fast.reproduce.statistics import paired_interval
 from klink_fast.reproduce.studies import BASELINE
 
 NAMES = {"accuracy": "accuracy", "macro_f1": "macro-F1", "rmse": "RMSE", "score": "Score"}
 _DIGITS = {"accuracy": 3, "macro_f1": 3, "rmse": 2, "score": 0}
-_PEERS = ["MR-Hydra", "HIVE-COTE 2"]
 
 
 def headline(rows: pd.DataFrame, metric: str) -> pd.Series:
@@ -28,7 +27,7 @@ def metrics_of(rows: pd.DataFrame, among: Iterable[str] = METRICS) -> list[str]:
 def main_table(paper: str, rows: pd.DataFrame) -> str:
     """Each data set's mean ± deviation over the seeds, under both protocols and as published."""
     published = paper_figures(paper).xs(BASELINE, level="variant")
-    peers = uea_accuracy()[_PEERS if paper == "todynet" else []]
+    peers = uea_accuracy()[PEERS[:2] if paper == "todynet" else []]
     lines = []
     for dataset, runs in rows.groupby("dataset", sort=False):
         for metric in metrics_of(runs, published.columns):

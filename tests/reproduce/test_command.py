@@ -148,7 +148,8 @@ def test_means_and_ranks_are_over_the_sets_that_ran():
         add("main", dataset, "default", 0, 0.5)
     write_summary(Results("out"))
     assert f"| **Mean of 6** | accuracy | 1 | 0.500 | {published.TodyNet.mean():.3f} |" in page()
-    assert "Mean rank on 6 data sets" in next(Path("out").glob("*.svg")).read_text("utf-8")
+    plots = [plot.read_text("utf-8") for plot in Path("out").glob("*.svg")]
+    assert ["Mean rank on 6 data sets" in plot for plot in plots] == [True, True]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ from pathlib import Path
 import pandas as pd
 
 _FOLDER = Path(__file__).parent
+#: The methods whose figures come from other libraries, not from TodyNet's paper.
+PEERS = ["MR-Hydra", "HIVE-COTE 2", "ROCKET", "CIF", "ConvTran", "InceptionTime"]
 
 
 def uea_accuracy() -> pd.DataFrame:
