@@ -196,7 +196,8 @@ def test_the_gpu_command_runs_every_stage_and_resumes(tmp_path, monkeypatch):
     assert out.read_bytes() == before
 
 
-def test_pytest_benchmark_runs_a_row(tmp_path):
+def test_pytest_benchmark_runs_a_row(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # It would turn benchmarks off.
     options = ["--suite=cpu", "--benchmark-max-time=0", f"--benchmark-json={tmp_path}/b.json"]
     command = [sys.executable, "-m", "pytest", "benchmarks", "-k", "edge-mse/Finger and :ours"]
     subprocess.run([*command, *options], cwd=Path(__file__).parents[2], check=True)

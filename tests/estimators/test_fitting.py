@@ -95,7 +95,8 @@ def test_held_out_engines_do_not_reach_the_scaling_or_the_weights():
 def test_training_sees_a_slow_sensor_as_prediction_does():
     X, life, _ = engines()
     X.series[0, np.arange(180) % 20 > 0] = np.nan
-    model = tiny(TodyNetRegressor).fit(X, life)
+    # Without scaling the recipe adds no noise, so neither fit may.
+    model = tiny(TodyNetRegressor, recipe_options={"noise": 0.0}).fit(X, life)
     assert same_weights(model, tiny(TodyNetRegressor, scaling="none").fit(model.prepare(X), life))
 
 
