@@ -67,6 +67,8 @@ def default_plan(backbone: str, shape: tuple[int, int, int], classifies: bool) -
         training = replace(training, label_smoothing=0.1, crop=0.2, shift=0.05, gain=0.1)
     else:
         training = replace(training, noise=0.25)
+        if backbone == "fcstgnn":
+            options = {"head_slope": 0.1}
     readings = training.epochs * cases * sensors * length // options.get("stride", 1)
     members = min(max(_ENSEMBLE_READINGS.get(backbone, 0) // readings, 1), 3)
     return Plan(training, members=members, backbone_options=options)

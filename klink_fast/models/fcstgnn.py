@@ -46,6 +46,8 @@ class FCSTGNN(reference.FCSTGNN):
         pooling: "mean" or "max", over a window's slots.
         encoder_dropout: rate after the encoder's first convolution.
         dropout: rate on the graph blocks' input.
+        head_slope: of the head's ReLUs below zero. At 0, as in the paper, a case can turn them all
+            off, and a regression then has a floor.
         backend: "auto", "torch" or "triton".
     """
 
@@ -66,6 +68,7 @@ class FCSTGNN(reference.FCSTGNN):
         pooling: str = "mean",
         encoder_dropout: float = 0.0,
         dropout: float = 0.1,
+        head_slope: float = 0.0,
         backend: str = "auto",
     ) -> None:
         check_backend(backend)
@@ -84,6 +87,7 @@ class FCSTGNN(reference.FCSTGNN):
             pooling=pooling,
             encoder_dropout=encoder_dropout,
             dropout=dropout,
+            head_slope=head_slope,
         )
         self.backend = backend
 

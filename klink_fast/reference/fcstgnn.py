@@ -154,11 +154,13 @@ class FCSTGNN(nn.Module):
         pooling: str = "mean",
         encoder_dropout: float = 0.0,
         dropout: float = 0.1,
+        head_slope: float = 0.0,
     ) -> None:
         super().__init__()
         check_sizes(num_sensors=num_sensors, length=length, num_outputs=num_outputs)
         check_choice("pooling", pooling, ("mean", "max"))
         check_fractions(decay=decay, encoder_dropout=encoder_dropout, dropout=dropout)
+        check_fractions(head_slope=head_slope)
         _check_windows(windows)
         given: dict[str, Any] = {
             "patch_length": patch_length,
@@ -176,6 +178,7 @@ class FCSTGNN(nn.Module):
             "pooling": pooling,
             "encoder_dropout": encoder_dropout,
             "dropout": dropout,
+            "head_slope": head_slope,
         }
         self.num_sensors, self.length = num_sensors, length
         self.patch_length, hidden = sizes["patch_length"], sizes["hidden_dim"]
@@ -195,11 +198,11 @@ class FCSTGNN(nn.Module):
         self.blocks = nn.ModuleList(GraphBlock(hidden, each, decay, pooling) for each in coverings)
         self.head = nn.Sequential(
             nn.Linear(hidden * num_sensors * sum(each.number for each in coverings), 2 * hidden),
-            nn.ReLU(),
+            nn.LeakyReLU(head_slope),
             nn.Linear(2 * hidden, 2 * hidden),
-            nn.ReLU(),
+            nn.LeakyReLU(head_slope),
             nn.Linear(2 * hidden, hidden),
-            nn.ReLU(),
+            nn.LeakyReLU(head_slope),
         )
         self.output = nn.Linear(hidden, num_outputs)
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from klink_fast.errors import InputError
 from klink_fast.report.drawing import to_svg
 from klink_fast.reproduce.plots import critical_difference, sweep_plot
-from klink_fast.reproduce.published import PEERS, uea_accuracy
+from klink_fast.reproduce.published import PEERS, paper_figures, uea_accuracy
 from klink_fast.reproduce.results import Results
 from klink_fast.reproduce.splits import RANDOM
 from klink_fast.reproduce.studies import STUDIES, Study
@@ -56,6 +56,7 @@ def _in_order(rows: pd.DataFrame, study: Study) -> pd.DataFrame:
 
 
 def _study(paper: str, name: str, rows: pd.DataFrame, picture: Path) -> list[str]:
+    study = STUDIES[paper][name]
     done, parts = rows[rows.status == "done"], []
     written = done.assign(dataset=done.dataset.map(_literal))
     if len(done) and name == "main":
@@ -65,11 +66,12 @@ def _study(paper: str, name: str, rows: pd.DataFrame, picture: Path) -> list[str
     elif len(done):
         if name == "sweeps":
             parts.append(_shown(sweep_plot(done), picture, "sweeps"))
-        parts.append(variants_table(paper, written))
+        # The papers train on all the data.
+        published = paper_figures(paper) if study.share == 1 else pd.DataFrame()
+        parts.append(variants_table(written, published))
     if len(lost := rows[rows.status != "done"]):
         runs = [f"{run.dataset} {run.variant} seed {run.seed}" for run in lost.itertuples()]
         parts.append(f"Diverged, and left out: {_literal(', '.join(runs))}.")
-    study = STUDIES[paper][name]
     for wanted, column in ((study.datasets, rows.dataset), (study.variants, rows.variant)):
         if missing := [each for each in wanted if each not in set(column)]:
             parts.append(f"Not run: {', '.join(missing)}.")

@@ -64,9 +64,9 @@ def _means(rows: pd.DataFrame, theirs: pd.DataFrame) -> list[list[str]]:
     return lines
 
 
-def variants_table(paper: str, rows: pd.DataFrame) -> str:
+def variants_table(rows: pd.DataFrame, published: pd.DataFrame) -> str:
     """Each variant's mean ± deviation, and how it differs from the default seed for seed."""
-    published, lines = paper_figures(paper), []
+    lines = []
     for dataset, runs in rows.groupby("dataset", sort=False):
         for metric in metrics_of(runs, ("accuracy", "rmse", "score")):
             for variant, own in runs.groupby("variant", sort=False):
