@@ -1,12 +1,15 @@
 """A table's columns as numbers, however a spreadsheet spelt them."""
 
+from collections.abc import Iterator
+from contextlib import suppress
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from klink_fast.data.messages import quoted
-from klink_fast.data.series import MISSING
+from klink_fast.data.series import floats, without_missing
 from klink_fast.errors import InputError
 
 TEXT = pd.StringDtype("pyarrow")
@@ -24,7 +27,13 @@ def is_text(column: pd.Series) -> bool:
 
 def text_cells(column: pd.Series) -> pa.Array:
     """Arrow's own functions cost a tenth of pandas' for a column, which a wide table feels."""
-    return pa.array(column.array.astype(TEXT, copy=False))
+    return pa.array(column.array if column.dtype == TEXT else column.array.astype(TEXT))
+
+
+def spelling(cells: pa.Array | pa.ChunkedArray) -> Iterator[np.ndarray]:
+    """The bytes behind the cells, and perhaps more. Scanning them is far quicker than the cells."""
+    for chunk in cells.chunks if isinstance(cells, pa.ChunkedArray) else [cells]:
+        yield np.frombuffer(chunk.buffers()[2] or b"", np.int8)
 
 
 def decimal_mark(table: pd.DataFrame) -> str:
@@ -32,7 +41,7 @@ def decimal_mark(table: pd.DataFrame) -> str:
     texts = {name: column for name, column in table.items() if is_text(column)}
     doubt = None
     for name, column in texts.items():
-        if not pc.any(pc.match_substring(text_cells(column), ",")).as_py():
+        if not any((part == ord(",")).any() for part in spelling(text_cells(column))):
             continue
         commas = column[column.str.match(_WITH_COMMA, na=False)]
         if not commas.str.match(_COMMA_EITHER_WAY).all():
@@ -58,20 +67,13 @@ def parse_numbers(column: pd.Series, decimal: str) -> tuple[np.ndarray, np.ndarr
             return np.full(len(column), np.nan), unreadable
         return column.to_numpy(float, na_value=np.nan), unreadable
     cells = text_cells(column)
-    cells = pc.if_else(pc.is_in(cells, pa.array(MISSING)), None, cells)
     if decimal == ".":
-        try:
-            return _floats(cells), np.zeros(len(column), bool)
-        except pa.ArrowInvalid:
-            pass
-    cells = _plain_spelling(cells, decimal)
+        with suppress(pa.ArrowInvalid):
+            return floats(cells), np.zeros(len(column), bool)
+    cells = _plain_spelling(without_missing(cells), decimal)
     readable = pc.match_substring_regex(cells, _NUMBER)
     unreadable = pc.invert(readable).fill_null(False).to_numpy(zero_copy_only=False)
-    return _floats(pc.if_else(readable, cells, None)), unreadable
-
-
-def _floats(cells: pa.Array) -> np.ndarray:
-    return cells.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    return floats(pc.if_else(readable, cells, None)), unreadable
 
 
 def _plain_spelling(cells: pa.Array, decimal: str) -> pa.Array:
@@ -98,7 +100,7 @@ def readings(column: pd.Series, decimal: str, dtype: type = np.float32) -> np.nd
             f"where a finite number with the decimal mark {decimal!r} should be. "
             "Mend the cell, empty it if the value is missing, or delete a row of units."
         )
-    return values.astype(dtype)
+    return values.astype(dtype, copy=False)
 
 
 def complete(column: pd.Series) -> pd.Series:

@@ -12,7 +12,7 @@ from klink_fast.data.windows import Windows, window_starts
 from klink_fast.errors import InputError
 
 # The other seven of the 21 sensors say nothing about wear.
-_SENSORS = (2, 3, 4, 7, 8, 9, 11, 12, 13, 14, 15, 17, 20, 21)
+SENSORS = (2, 3, 4, 7, 8, 9, 11, 12, 13, 14, 15, 17, 20, 21)
 # Wear does not show earlier than this many cycles before failure, so labels are capped here.
 MAX_LIFE = 125
 
@@ -42,13 +42,13 @@ def read_cmapss(path: Path, *, window: int = 50, step: int = 1) -> Dataset:
         starts = window_starts(lengths, window, step)
         life = (np.repeat(rows[lasts, 1], lengths) - rows[:, 1])[starts + window - 1]
 
-    series = np.ascontiguousarray(rows[:, np.add(_SENSORS, 4)].T, np.float32)
+    series = np.ascontiguousarray(rows[:, np.add(SENSORS, 4)].T, np.float32)
     # Adding zero turns -0.0 into 0.0.
     conditions = rows[:, 2].astype(float).round(1) + 0.0
     return Dataset(
         Windows(series, starts, window, conditions),
         None if life is None else np.minimum(life, MAX_LIFE),
-        sensor_names=[f"s{number}" for number in _SENSORS],
+        sensor_names=[f"s{number}" for number in SENSORS],
         groups=rows[starts, 0].astype(int),
         name=stem.rpartition("_")[2].upper(),
         continuous=True,

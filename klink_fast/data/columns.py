@@ -23,13 +23,17 @@ _NAMES = {
     "sensor": rf"(sensor|channel|variable|dim|dimension|signal|metric|tag|feature|parameter){_ID}",
     "value": r"val|values?|reading|measurement",
 }
+_NOT_SENSORS = ("label", "case", "group", "time")
 _INDEX = r"unnamed_\d+|(row_?)?(index|idx)|row(_?(id|no|nr|num|number))?|level_0"
 _NOTE = r"(note|remark|comment|description)s?"
 _OTHER_ID = r".+_(id|idx)"
 _COUNTED_TIME = re.compile(r"((.*_)?(t|time|step|att)_?)?\d+")
 _DATE = r"\d{1,4}[-/.]\d\d?[-/.]\d{2,4}\b|\d\d?:\d\d"
+_PLAIN_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 # Fewer steps than this can rise or stand still by chance.
 EVIDENCE = 10
+# Readings with fractions that fall once in so many first steps are no id, label or counter.
+_GLANCE = 100
 
 
 @dataclass
@@ -60,14 +64,18 @@ def _is_named(name: str, pattern: str) -> bool:
     return bool(re.fullmatch(pattern, plain_name(name)))
 
 
-def _suggests(column: pd.Series, role: str, decimal: str) -> bool:
+@lru_cache(maxsize=2**14)
+def _named_roles(name: str) -> list[str]:
+    return [role for role, pattern in _NAMES.items() if _is_named(name, pattern)]
+
+
+def _suggests(table: pd.DataFrame, name: str, role: str, decimal: str) -> bool:
     """Whether the column is named for the role, and is not plainly a sensor named t or frame."""
-    name = plain_name(str(column.name))
-    if not re.fullmatch(_NAMES[role], name):
+    if role not in _named_roles(name):
         return False
-    if role in ("label", "value") or name.startswith(("time", "date")):
+    if role in ("label", "value") or plain_name(name).startswith(("time", "date")):
         return True
-    values, _ = parse_numbers(column.iloc[:1000], decimal)
+    values, _ = parse_numbers(table[name].iloc[:1000], decimal)
     changes = np.diff(values := values[np.isfinite(values)])
     wanders = min((changes > 0).sum(), (changes < 0).sum()) > 0.3 * len(changes)
     return not (wanders and (values % 1).any() and len(np.unique(values)) > EVIDENCE)
@@ -98,7 +106,7 @@ def assign_roles(table: pd.DataFrame, given: dict, sensors: list[str], decimal: 
     if len(set(taken)) < len(taken):
         raise InputError(f"One column is given two roles among {listing(taken)}.")
     free = [name for name in table if name not in {*taken, *sensors}]
-    named = {role: [c for c in free if _suggests(table[c], role, decimal)] for role in _NAMES}
+    named = {role: [c for c in free if _suggests(table, c, role, decimal)] for role in _NAMES}
 
     # A number that differs in every row counts rows, not cases.
     named["case"] = [name for name in named["case"] if not table[name].is_unique]
@@ -141,19 +149,20 @@ def candidate_sensors(table: pd.DataFrame, roles: Roles, decimal: str) -> list[s
     taken = roles.columns()
     return [
         name
-        for name, column in table.items()
+        for name in table
         if name not in taken
         and not _is_named(name, f"{_INDEX}|{_NOTE}")
-        and not any(_suggests(column, role, decimal) for role in ("label", "case", "group", "time"))
+        and not any(_suggests(table, name, role, decimal) for role in _NOT_SENSORS)
     ]
 
 
 def is_remark(column: pd.Series, decimal: str) -> bool:
     """Whether the column is words that tell no rows apart: occasional notes, or one throughout."""
-    if not is_text(column) or not len(filled := column.array.dropna()):
-        return False
     # Nearly every column is ruled out by its first cell.
-    if not parse_numbers(pd.Series(filled[:1]), decimal)[1].all():
+    if not is_text(column) or _PLAIN_NUMBER.fullmatch(str(column.array[0])):
+        return False
+    filled = column.array.dropna()
+    if not len(filled) or not parse_numbers(pd.Series(filled[:1]), decimal)[1].all():
         return False
     idle = 2 * len(filled) < len(column) or len(filled.unique()) == 1
     return idle and bool(parse_numbers(pd.Series(filled), decimal)[1].all())
@@ -185,9 +194,12 @@ def check_sensor(
     if np.isnan(values).any():
         # An empty cell must not hide what a column is.
         values = pd.Series(values).ffill().bfill().fillna(0).to_numpy()
+    whole = (values == np.trunc(values)).all()
     changes = np.diff(values)
+    first = changes[:_GLANCE][same_recording[:_GLANCE]]
+    if not whole and (first < 0).any():
+        return
     steps = changes[same_recording]
-    whole = not (values % 1).any()
     if whole and _is_named(name, _OTHER_ID):
         raise not_a_sensor(name, "is named like an id", "case", "group")
     if len(steps) < EVIDENCE or not changes.any():

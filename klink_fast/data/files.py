@@ -125,10 +125,9 @@ def content_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]
     # The archives' comments are in several encodings, so only the other lines must decode.
     with open_text(path, encoding, errors="replace") as text:
         for number, line in enumerate(text, 1):
-            stripped = line.strip()
-            if stripped.startswith(("#", "%")) or not stripped:
+            if line.lstrip()[:1] in "#%":
                 continue
-            if "\ufffd" in stripped:
+            if "\ufffd" in line:
                 raise UnicodeError(f"line {number}")
             yield number, line.rstrip("\n")
 

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 from pyarrow import parquet
 
-from klink_fast.data.cells import TEXT, is_text, text_cells
+from klink_fast.data.cells import TEXT, is_text, spelling, text_cells
 from klink_fast.data.files import open_seekable, open_text
 from klink_fast.data.limits import check_size
 from klink_fast.data.messages import listing, quoted
@@ -103,7 +103,9 @@ def _parse(body: str, delimiter: str, names: list[str], skipped: int) -> pd.Data
                 ignore_empty_lines=False,
                 invalid_row_handler=on_uneven_row,
             ),
-            arrow_csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string())),
+            arrow_csv.ConvertOptions(
+                column_types=dict.fromkeys(keys, pa.large_string()), check_utf8=False
+            ),
         )
     except pa.ArrowInvalid:
         if not uneven:
@@ -113,12 +115,14 @@ def _parse(body: str, delimiter: str, names: list[str], skipped: int) -> pd.Data
             f"{delimiter!r} marks, but the header has {len(names)}: {quoted(uneven[0].text)}."
         ) from None
     frame = _to_frame(table)
-    lines = np.delete(np.arange(len(frame) + len(blank)), blank) + skipped + 1
-    return tidy(frame.set_axis(names, axis=1).set_axis(pd.Index(lines, name="Line")))
+    frame.columns = names
+    frame.index = pd.Index(np.delete(np.arange(len(frame) + len(blank)), blank) + skipped + 1)
+    frame.index.name = "Line"
+    return tidy(frame)
 
 
 def _to_frame(table: pa.Table) -> pd.DataFrame:
-    return table.to_pandas(types_mapper={pa.string(): TEXT}.get)
+    return table.to_pandas(types_mapper={pa.string(): TEXT, pa.large_string(): TEXT}.get)
 
 
 def load_parquet(path: Path) -> pd.DataFrame:
@@ -142,18 +146,23 @@ def from_pandas(frame: pd.DataFrame) -> pd.DataFrame:
         index = index.set_names([n or d for n, d in zip(index.names, defaults, strict=True)])
     kept = [name for name in index.names if name is not None and name not in frame.columns]
     frame = frame.set_axis(index).reset_index(kept)
-    for name, column in frame.items():
-        if len(column) and not pd.api.types.is_scalar(column.iloc[0]):
+    for position in np.flatnonzero([dtype.kind == "O" for dtype in frame.dtypes]):
+        if len(frame) and not pd.api.types.is_scalar(frame.iloc[0, position]):
             raise InputError(
-                f"The cells of {quoted(name)} hold whole series. Give one reading a cell, "
-                "or pass an array of (cases, sensors, time)."
+                f"The cells of {quoted(frame.columns[position])} hold whole series. Give one "
+                "reading a cell, or pass an array of (cases, sensors, time)."
             )
     return tidy(frame.set_axis(pd.RangeIndex(1, len(frame) + 1, name="Row")))
 
 
 def _trimmed(column: pd.Series) -> pd.arrays.ArrowStringArray:
-    cells = pc.utf8_trim_whitespace(text_cells(column))
-    return pd.arrays.ArrowStringArray(pc.if_else(pc.equal(cells, ""), None, cells))
+    cells = text_cells(column)
+    # As signed bytes, every space in any script is at most a plain one.
+    if any(part.min(initial=127) <= ord(" ") for part in spelling(cells)):
+        cells = pc.utf8_trim_whitespace(cells)
+    if pc.min(pc.binary_length(cells)).as_py() == 0:
+        cells = pc.if_else(pc.equal(cells, ""), None, cells)
+    return pd.arrays.ArrowStringArray(cells)
 
 
 def tidy(frame: pd.DataFrame) -> pd.DataFrame:
@@ -169,7 +178,9 @@ def tidy(frame: pd.DataFrame) -> pd.DataFrame:
         values = _trimmed(column) if is_text(column) else column.array
         if name or not values.isna().all():
             columns[name or f"Unnamed: {position}"] = values
-    frame = pd.DataFrame(columns, frame.index).dropna(how="all")
+    frame = pd.DataFrame(columns, frame.index, copy=False)
+    if all(values.isna().any() for values in columns.values()):
+        frame = frame.dropna(how="all")
     if frame.empty:
         raise InputError("The table has no rows.")
     return frame

@@ -28,6 +28,15 @@ def one_spelling(labels: pd.Series) -> pd.Series:
     return labels.map(dict(zip(spelt, spelt.groupby(whole).transform("first"), strict=True)))
 
 
+def first_of_each(labels: pd.Series, owner: np.ndarray) -> pd.Series:
+    """The first label that is not missing, for each of the owners 0, 1, ...; NA if it has none."""
+    filled = np.flatnonzero(labels.notna())
+    rows = np.full(owner.max() + 1, len(labels))
+    np.minimum.at(rows, owner[filled], filled)
+    rows[rows == len(labels)] = -1
+    return pd.Series(labels.array.take(rows, allow_fill=True), name=labels.name)
+
+
 def runs(labels: pd.Series) -> np.ndarray:
     """The lengths of the runs of one label."""
     codes = pd.factorize(labels.dropna())[0]
@@ -46,7 +55,7 @@ def settle_labels(y: np.ndarray, continuous: bool | None) -> np.ndarray:
         return numbers
     if (missing := np.flatnonzero(pd.isna(y) | pd.Series(y, dtype=object).isin(["", "?"]))).size:
         raise InputError(f"Case {missing[0] + 1} has no label.")
-    if y.dtype.kind == "O" and max(len(str(label)) for label in y) > _WIDEST_FIXED:
+    if y.dtype.kind == "O" and max(len(str(label)) for label in pd.unique(y)) > _WIDEST_FIXED:
         return y
     return y.astype(str) if y.dtype.kind in "OS" else y
 

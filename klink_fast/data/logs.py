@@ -46,8 +46,9 @@ def _pauses(rows: Rows, window: int) -> np.ndarray:
         return np.zeros(len(rows.recording), bool)
     times = pd.Series(rows.times).groupby(rows.recording)
     gaps = times.diff()
-    usual = pd.DataFrame({"gap": RARE * gaps[gaps > 0], "window": times.diff(window - 1)})
-    return (gaps > usual.groupby(rows.recording).transform("median").max(axis=1)).to_numpy()
+    usual = pd.DataFrame({"gap": RARE * gaps.where(gaps > 0), "window": times.diff(window - 1)})
+    longest = usual.groupby(rows.recording).median().max(axis=1)
+    return gaps.to_numpy() > longest.loc[rows.recording].to_numpy()
 
 
 def period(rows: Rows, earlier: float | None) -> float | None:

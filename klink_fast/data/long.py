@@ -5,6 +5,7 @@ import pandas as pd
 
 from klink_fast.data.cells import complete, place, readings
 from klink_fast.data.columns import EVIDENCE, Roles, find_columns
+from klink_fast.data.labels import first_of_each
 from klink_fast.data.limits import check_size
 from klink_fast.data.messages import quoted
 from klink_fast.data.rows import Rows
@@ -18,10 +19,10 @@ def pivot(
     rows: Rows, roles: Roles, sensors: list[str] | None, decimal: str
 ) -> tuple[Rows, list[str], np.ndarray]:
     """A row for each step, the sensors' names, and (sensors, steps)."""
-    spelt = complete(rows.table[roles.sensor]).astype(str)
-    names = list(spelt.sort_index().unique())
+    codes, spelt = pd.factorize(complete(rows.table[roles.sensor]).astype(str))
+    names = list(spelt[pd.Series(rows.table.index).groupby(codes).min().argsort()])
     names = find_columns(sensors, names, "sensors") if sensors else names
-    sensor = pd.Index(names).get_indexer(spelt)
+    sensor = pd.Index(names).get_indexer(spelt)[codes]
     rows, sensor = rows[sensor >= 0], sensor[sensor >= 0]
     table, recording, times = rows.table, pd.factorize(rows.recording)[0], rows.times
     if times is None:
@@ -44,12 +45,12 @@ def pivot(
     series[sensor, step] = readings(table[roles.value], decimal)
     steps = table.iloc[first].copy()
     if roles.label:
-        steps[roles.label] = table[roles.label].groupby(step).first().array
+        steps[roles.label] = first_of_each(table[roles.label], step).array
     return Rows(steps, recording[first], times[first]), names, series
 
 
 def _check_labels(labels: pd.Series, step: np.ndarray) -> None:
-    differs = labels != labels.groupby(step).transform("first")
+    differs = labels != first_of_each(labels, step).array.take(step)
     if (other := np.flatnonzero(differs.fillna(False) & labels.notna())).size:
         raise InputError(
             f"{place(labels, other[0])} has {quoted(labels.iloc[other[0]])} in "

@@ -5,20 +5,22 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from klink_fast.data.dataset import Dataset
-from klink_fast.data.files import content_lines, find_file, open_seekable, reading
+from klink_fast.data.files import find_file, open_seekable, reading
 from klink_fast.data.limits import check_size
 from klink_fast.data.messages import listing
-from klink_fast.data.series import SeriesParser, read_matrix
+from klink_fast.data.series import line_batches, parse_rows, read_matrix
 from klink_fast.data.windows import Windows, window_starts
 from klink_fast.errors import InputError
 
-_HAR_SENSORS = [f"{kind}_{x}" for kind in ("body_acc", "body_gyro", "total_acc") for x in "xyz"]
-_ISRUC_SENSORS = "C3_A2 C4_A1 F3_A2 F4_A1 O1_A2 O2_A1 LOC_A2 ROC_A1 X1 X2".split()  # noqa: SIM905
+HAR_SENSORS = [f"{kind}_{x}" for kind in ("body_acc", "body_gyro", "total_acc") for x in "xyz"]
+ISRUC_SENSORS = "C3_A2 C4_A1 F3_A2 F4_A1 O1_A2 O2_A1 LOC_A2 ROC_A1 X1 X2".split()  # noqa: SIM905
 # The extracted channels leave out each night's last 30 epochs, which are noisy.
-_ISRUC_EPOCHS_CUT = 30
-_WISDM_RECORD = re.compile(r"(\d+),([A-Za-z]+),\d+,([^,:]*,[^,:]*,[^,:]*),?")
+ISRUC_EPOCHS_CUT = 30
+_WISDM_RECORD = r"^\s*\d+\s*,\s*[A-Za-z]+\s*,\s*\d+\s*(,[^,:]*){3}(,\s*)?$"
 
 
 def _matrix(folder: Path, name: str) -> np.ndarray:
@@ -38,12 +40,12 @@ def _whole_numbers(folder: Path, name: str, count: int) -> np.ndarray:
 def read_har(folder: Path) -> Dataset:
     """The `train` or `test` folder of "UCI HAR Dataset" (Anguita et al., 2013)."""
     split = folder.name.lower()
-    signals = [_matrix(folder / "Inertial Signals", f"{s}_{split}.txt") for s in _HAR_SENSORS]
+    signals = [_matrix(folder / "Inertial Signals", f"{s}_{split}.txt") for s in HAR_SENSORS]
     if len({signal.shape for signal in signals}) > 1:
         raise InputError(f"The signals differ in shape: {listing(s.shape for s in signals)}.")
     X = np.stack(signals, axis=1, dtype=np.float32)
     y, subjects = (_whole_numbers(folder, f"{n}_{split}.txt", len(X)) for n in ("y", "subject"))
-    return Dataset(X, y.astype(str), list(_HAR_SENSORS), subjects, "UCI-HAR", continuous=False)
+    return Dataset(X, y.astype(str), list(HAR_SENSORS), subjects, "UCI-HAR", continuous=False)
 
 
 def read_wisdm(path: Path, *, window: int = 128, step: int | None = None) -> Dataset:
@@ -52,25 +54,31 @@ def read_wisdm(path: Path, *, window: int = 128, step: int | None = None) -> Dat
     Its clock restarts and is often zero, so the records keep the file's order. A window stays
     within one user's activity.
     """
-    parser, owners, broken = SeriesParser(), [], []
-    for number, line in content_lines(path, None):
-        for record in filter(None, "".join(line.split()).split(";")):
-            if match := _WISDM_RECORD.fullmatch(record):
-                owners.append(match.group(1, 2))
-                parser.add(number, match[3])
-            else:
-                broken.append(number)
-    if len(broken) > len(owners) / 100:
+    owners, parts, broken = [], [], []
+    for lines, texts in line_batches(path):
+        records = pc.split_pattern(texts, ";")
+        lines, records = lines[records.value_parent_indices()], records.flatten()
+        sound = pc.match_substring_regex(records, _WISDM_RECORD).to_numpy(zero_copy_only=False)
+        blank = np.asarray(pc.equal(pc.ascii_trim_whitespace(records), ""))
+        broken += lines[~(sound | blank)].tolist()
+        cells = pc.split_pattern(records.filter(sound), ",")
+        owners.append(pc.ascii_trim_whitespace(pc.list_slice(cells, 0, 2).flatten()))
+        parts.append(parse_rows(pc.list_slice(cells, 3, 6), lines[sound]))
+    count = sum(map(len, parts)) // 3
+    if len(broken) > count / 100:
         raise InputError(f"Lines {listing(broken)} are not records of user,activity,time,x,y,z;")
+    if not count:
+        raise InputError("The file holds no cases.")
     if broken:
         warnings.warn(f"{path}: skipped broken records in lines {listing(broken)}.", stacklevel=2)
 
-    series = np.ascontiguousarray(np.asarray(parser.finish())[:, 0].T)
-    owner = np.array(owners, object)
+    series = np.ascontiguousarray(np.concatenate(parts).reshape(-1, 3).T)
+    words = pa.concat_arrays(owners).dictionary_encode()
+    owner = words.indices.to_numpy().reshape(-1, 2)
     ends = np.flatnonzero(np.append((owner[1:] != owner[:-1]).any(1), True)) + 1
     step = step or max(window // 2, 1)
     starts = window_starts(np.diff(ends, prepend=0), window, step)
-    users, activities = owner[starts].T
+    users, activities = words.dictionary.to_numpy(zero_copy_only=False)[owner[starts].T]
     return Dataset(
         Windows(series, starts, window),
         activities,
@@ -94,12 +102,12 @@ def read_isruc(folder: Path) -> Dataset:
     cases, stages, subjects = [], [], []
     for subject, path in sorted(nights.items()):
         cases.append(night := _read_night(path))
-        scored = len(night) + _ISRUC_EPOCHS_CUT
+        scored = len(night) + ISRUC_EPOCHS_CUT
         labels = _whole_numbers(folder / "RawData" / str(subject), f"{subject}_1.txt", scored)
         stages.append(labels[: len(night)].astype(str))
         subjects.append(np.full(len(night), subject))
     X, y, groups = map(np.concatenate, (cases, stages, subjects))
-    return Dataset(X, y, list(_ISRUC_SENSORS), groups, "ISRUC", continuous=False)
+    return Dataset(X, y, list(ISRUC_SENSORS), groups, "ISRUC", continuous=False)
 
 
 def _read_night(path: Path) -> np.ndarray:
@@ -112,13 +120,13 @@ def _read_night(path: Path) -> np.ndarray:
             shapes = {name: shape for name, shape, _ in whosmat(stream)}
         except matlab.MatReadError as error:
             raise InputError(f"{path.name} is damaged: {error}") from error
-        found = {shapes.get(name, ()) for name in _ISRUC_SENSORS}
+        found = {shapes.get(name, ()) for name in ISRUC_SENSORS}
         if len(found) > 1 or len(shape := found.pop()) != 2:
             raise InputError(
-                f"{path.name} must hold {listing(_ISRUC_SENSORS)}, each (epochs, points), "
+                f"{path.name} must hold {listing(ISRUC_SENSORS)}, each (epochs, points), "
                 f"but holds {listing(shapes.items())}."
             )
-        check_size(8 * len(_ISRUC_SENSORS) * shape[0] * max(shape[1], 3000), path.stat().st_size)
-        channels = loadmat(stream, variable_names=_ISRUC_SENSORS)
-    epochs = [resample(channels[name], 3000, axis=1)[:, ::10] for name in _ISRUC_SENSORS]
+        check_size(8 * len(ISRUC_SENSORS) * shape[0] * max(shape[1], 3000), path.stat().st_size)
+        channels = loadmat(stream, variable_names=ISRUC_SENSORS)
+    epochs = [resample(channels[name], 3000, axis=1)[:, ::10] for name in ISRUC_SENSORS]
     return np.stack(epochs, axis=1, dtype=np.float32)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -25,7 +24,9 @@ class Rows:
     recording: np.ndarray
     times: np.ndarray | None
 
-    def __getitem__(self, key: Any) -> "Rows":
+    def __getitem__(self, key: np.ndarray) -> "Rows":
+        if key.all() if key.dtype == bool else np.array_equal(key, np.arange(len(self.table))):
+            return self
         times = None if self.times is None else self.times[key]
         return Rows(self.table.iloc[key], self.recording[key], times)
 

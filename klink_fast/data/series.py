@@ -2,11 +2,12 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from pyarrow import csv
+import pyarrow.compute as pc
 
 from klink_fast.data.files import content_lines
 from klink_fast.data.limits import check_size
@@ -16,38 +17,68 @@ from klink_fast.errors import InputError
 MISSING = ["", "?", "NaN", "nan", "NAN", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"]
 NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
 _BATCH_CHARACTERS = 2**20
-_ONE_A_LINE = bytes.maketrans(b",:", b"\n\n")
-_PADDING = re.compile(rb"(?m)^[ \t]+|(?<![ \t])[ \t]+$")
 
 
-def _parse(text: str) -> np.ndarray:
-    """The numbers between commas and colons. Arrow reads them fastest as one tall column."""
-    column = (text + ",").encode().translate(_ONE_A_LINE)
-    if b" " in column or b"\t" in column:
-        column = _PADDING.sub(b"", column)
-    table = csv.read_csv(
-        pa.py_buffer(column),
-        csv.ReadOptions(column_names=["x"], use_threads=False),
-        csv.ParseOptions(quote_char=False, ignore_empty_lines=False),
-        csv.ConvertOptions(column_types={"x": pa.float32()}, null_values=MISSING),
-    )
-    values = table["x"].to_numpy()
+def without_missing(cells: pa.Array) -> pa.Array:
+    """The cells, with null for each word that means a missing value."""
+    return pc.if_else(pc.is_in(cells, pa.array(MISSING)), None, cells)
+
+
+def floats(cells: pa.Array, dtype: type = np.float64) -> np.ndarray:
+    """The cells' numbers, NaN where one is missing. Any other text raises `pa.ArrowInvalid`."""
+    kind = pa.from_numpy_dtype(dtype)
+    try:
+        values = cells.cast(kind)
+    except pa.ArrowInvalid:
+        values = without_missing(pc.ascii_trim_whitespace(cells)).cast(kind)
+    return values.to_numpy(zero_copy_only=False)
+
+
+def _finite(cells: pa.Array) -> np.ndarray:
+    values = floats(cells, np.float32)
     if np.isinf(values).any():
         raise pa.ArrowInvalid("infinite value")
     return values
 
 
-def _first_unreadable(texts: list[str]) -> int:
-    """Bisect, so that a fault in a long line is found in twice the time of parsing it."""
-    low, high = 0, len(texts)
+def _first_unreadable(cells: pa.Array) -> int:
+    """Bisect, so that a fault is found in twice the time of parsing."""
+    low, high = 0, len(cells)
     while high - low > 1:
         middle = (low + high) // 2
         try:
-            _parse(",".join(texts[low:middle]))
+            _finite(cells[low:middle])
             low = middle
         except pa.ArrowInvalid:
             high = middle
     return low
+
+
+def parse_rows(rows: pa.ListArray, lines: Sequence[int] | np.ndarray) -> np.ndarray:
+    """The cells of all rows, end to end, as float32. `lines` tells where each row stands."""
+    cells = rows.flatten()
+    try:
+        return _finite(cells)
+    except pa.ArrowInvalid:
+        cell = _first_unreadable(cells)
+        row = np.cumsum(rows.value_lengths()).searchsorted(cell, "right")
+        raise InputError(
+            f"Line {lines[row]} has {quoted(cells[cell].as_py())} where a finite number should "
+            "be. Write a missing value as ?."
+        ) from None
+
+
+def line_batches(path: Path) -> Iterator[tuple[np.ndarray, pa.Array]]:
+    """`content_lines` in batches: the lines' numbers, and their texts."""
+    numbers, texts, size = [], [], 0
+    for number, line in content_lines(path, None):
+        numbers.append(number)
+        texts.append(line)
+        if (size := size + len(line)) > _BATCH_CHARACTERS:
+            yield np.array(numbers), pa.array(texts, pa.large_string())
+            numbers, texts, size = [], [], 0
+    if texts:
+        yield np.array(numbers), pa.array(texts, pa.large_string())
 
 
 class SeriesParser:
@@ -56,30 +87,26 @@ class SeriesParser:
     def __init__(self) -> None:
         self._values = bytearray()
         self._lines: list[int] = []
-        self._lengths: list[list[int]] = []
+        self._counts: list[int] = []
+        self._lengths: list[np.ndarray] = []
         self._batch: list[str] = []
         self._batch_size = 0
 
     def add(self, line: int, case: str) -> None:
         """`case` has colons between sensors and commas between steps; `line` is for messages."""
         self._lines.append(line)
-        self._lengths.append([sensor.count(",") + 1 for sensor in case.split(":")])
         self._batch.append(case)
         self._batch_size += len(case)
         if self._batch_size > _BATCH_CHARACTERS:
             self._flush()
 
     def _flush(self) -> None:
-        try:
-            self._values += _parse(",".join(self._batch)).data.cast("B")
-        except pa.ArrowInvalid:
-            case = _first_unreadable(self._batch)
-            words = re.split("[,:]", self._batch[case])
-            raise InputError(
-                f"Line {self._lines[case - len(self._batch)]} has "
-                f"{quoted(words[_first_unreadable(words)])} where a finite number should be. "
-                "Write a missing value as ?."
-            ) from None
+        cases = pc.split_pattern(pa.array(self._batch, pa.large_string()), ":")
+        series, counts = pc.split_pattern(cases.flatten(), ","), cases.value_lengths().to_numpy()
+        lines = np.repeat(self._lines[-len(cases) :], counts)
+        self._values += parse_rows(series, lines).data.cast("B")
+        self._counts += counts.tolist()
+        self._lengths.append(series.value_lengths().to_numpy())
         self._batch, self._batch_size = [], 0
 
     def finish(self, declared_sensors: int | None = None) -> np.ndarray | list[np.ndarray]:
@@ -91,7 +118,7 @@ class SeriesParser:
             raise InputError("The file holds no cases.")
         if self._batch:
             self._flush()
-        counts = [len(lengths) for lengths in self._lengths]
+        counts = self._counts
         # A header can be wrong too, so it has one vote, which settles a tie.
         ((sensors, _),) = Counter(
             [declared_sensors, *counts] if declared_sensors else counts
@@ -101,7 +128,7 @@ class SeriesParser:
                 raise InputError(f"Line {line} has {count} sensors, but should have {sensors}.")
 
         values = np.frombuffer(self._values, np.float32)
-        lengths = np.array(self._lengths)
+        lengths = np.concatenate(self._lengths, dtype=np.int64).reshape(-1, sensors)
         if lengths.min() == lengths.max():
             return values.reshape(len(lengths), sensors, -1)
         check_size(4 * sensors * int(lengths.max(1).sum()), values.nbytes, "With its gaps filled")
@@ -119,17 +146,20 @@ def _fill(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 def read_matrix(path: Path) -> np.ndarray:
     """Float32 (rows, columns), from numbers with spaces between them."""
-    parser, width = SeriesParser(), 0
-    for number, line in content_lines(path, None):
-        cells = line.split()
-        width = width or len(cells)
-        if len(cells) != width or "," in line or ":" in line:
+    parts, width = [], 0
+    for lines, texts in line_batches(path):
+        rows = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(texts))
+        counts = rows.value_lengths().to_numpy()
+        width = width or counts[0]
+        if (uneven := np.flatnonzero(counts != width)).size:
             raise InputError(
-                f"Line {number} should be {width} numbers with spaces between them, like the "
-                f"first, but is {quoted(line)}."
+                f"Line {lines[uneven[0]]} should be {width} numbers with spaces between them, "
+                f"like the first, but is {quoted(texts[uneven[0]].as_py())}."
             )
-        parser.add(number, ",".join(cells))
-    return np.asarray(parser.finish())[:, 0]
+        parts.append(parse_rows(rows, lines))
+    if not parts:
+        raise InputError("The file holds no cases.")
+    return np.concatenate(parts).reshape(-1, width)
 
 
 def stack_if_equal(cases: list[np.ndarray]) -> np.ndarray | list[np.ndarray]:

@@ -16,11 +16,10 @@ from klink_fast.data.columns import Roles
 from klink_fast.data.dataset import Dataset
 from klink_fast.data.files import content_name
 from klink_fast.data.frames import from_pandas, load_delimited, load_parquet
-from klink_fast.data.labels import is_continuous, one_spelling, runs
+from klink_fast.data.labels import first_of_each, is_continuous, one_spelling, runs
 from klink_fast.data.long import pivot
 from klink_fast.data.messages import listing, quoted
 from klink_fast.data.rows import Rows, in_order, stamps
-from klink_fast.data.series import stack_if_equal
 from klink_fast.errors import InputError
 
 Column = str | bool | None
@@ -53,7 +52,7 @@ def read_table(
     table = _load(source, delimiter, encoding)
     like = like or {}
     ignore = columns.find_columns(ignore, list(table), "ignore") if ignore else like.get("ignore")
-    table = table.drop(columns=ignore or [], errors="ignore")
+    table = table.drop(columns=ignore, errors="ignore") if ignore else table
     given = {"label": label, "case": case, "group": group, "time": time}
     given |= {"sensor": sensor, "value": value}
     for role, name in like.items():
@@ -76,8 +75,8 @@ def read_table(
     # After training on whole cases, a table with no case column is one case.
     whole_cases = roles.case or ("case" in like and "window" not in like)
     if whole_cases and not window and not step and _one_label_each(labels, rows.recording):
-        X: Any = stack_if_equal(np.split(series, np.cumsum(lengths)[:-1], axis=1))
-        lasts = table.iloc[np.cumsum(lengths) - 1]
+        X: Any = _cases(series, lengths)
+        lasts = table[roles.columns()].iloc[np.cumsum(lengths) - 1]
         labels = None if labels is None else _case_labels(labels, rows.recording)
         ids, owner, period = lasts[roles.case] if roles.case else None, roles.group, None
     else:
@@ -89,7 +88,7 @@ def read_table(
         X = logs.cut(series, rows, window, step)
         if labels is not None:
             X, labels = logs.with_labels(X, labels, continuous)
-        lasts = table.iloc[X.starts + window - 1]
+        lasts = table[roles.columns()].iloc[X.starts + window - 1]
         ids, owner = _window_ids(lasts, roles), roles.group or roles.case
         period = logs.period(rows, like.get("period"))
     y, groups = _array(labels), _array(lasts[owner] if owner else None)
@@ -102,6 +101,12 @@ def read_table(
         "period": period,
     }
     return Dataset(X, y, names, groups, continuous=continuous, options=options, ids=_array(ids))
+
+
+def _cases(series: np.ndarray, lengths: np.ndarray) -> np.ndarray | list[np.ndarray]:
+    if lengths.min() < lengths.max():
+        return np.split(series, np.cumsum(lengths)[:-1], axis=1)
+    return np.ascontiguousarray(series.reshape(len(series), len(lengths), -1).swapaxes(0, 1))
 
 
 def _load(source: Path | pd.DataFrame, delimiter: str | None, encoding: str | None) -> pd.DataFrame:
@@ -199,7 +204,7 @@ def _one_label_each(labels: pd.Series | None, owner: np.ndarray) -> bool:
 
 
 def _case_labels(labels: pd.Series, recording: np.ndarray) -> pd.Series:
-    y = labels.groupby(recording).first()
+    y = first_of_each(labels, recording)
     if y.isna().any():
         row = int(np.searchsorted(recording, y.isna().argmax()))
         raise InputError(f"{place(labels, row)} belongs to a case that has no label.")

@@ -11,9 +11,22 @@ from klink_fast.data.series import MISSING, NUMBER, SeriesParser, without_paddin
 from klink_fast.errors import InputError
 
 
+def _delimiter(line: str) -> str | None:
+    return next((mark for mark in "\t;," if mark in line), None)
+
+
 def _cells(line: str) -> list[str]:
-    delimiter = next((mark for mark in "\t;," if mark in line), None)
-    return [cell.strip().strip('"') for cell in line.split(delimiter)]
+    return [cell.strip().strip('"') for cell in line.split(_delimiter(line))]
+
+
+def _label_and_series(line: str) -> tuple[str, str | None]:
+    """The first cell, and the others between commas; None if there are none, or no plain ones."""
+    delimiter = _delimiter(line)
+    label, *rest = line.split(delimiter, 1)
+    series = "".join(rest).replace('"', "")
+    plain = rest and ":" not in series and (delimiter == "," or "," not in series)
+    series = series.replace(delimiter, ",") if delimiter else ",".join(series.split())
+    return label.strip().strip('"'), series if plain else None
 
 
 def starts_with_a_case(path: Path, encoding: str | None) -> bool:
@@ -39,12 +52,10 @@ def _is_header(cells: list[str]) -> bool:
 def read_ucr(path: Path, *, encoding: str | None = None) -> Dataset:
     parser, labels = SeriesParser(), []
     for position, (number, line) in enumerate(content_lines(path, encoding)):
-        cells = _cells(line)
-        if not any(cells) or (position == 0 and _is_header(cells)):
+        if not line.strip('\t;, "') or (position == 0 and _is_header(_cells(line))):
             continue
-        label, *steps = cells
-        series = ",".join(steps)
-        if not steps or ":" in series or series.count(",") != len(steps) - 1:
+        label, series = _label_and_series(line)
+        if series is None:
             raise InputError(
                 f"Line {number} should be a label and then numbers with decimal points."
             )
