@@ -13,7 +13,7 @@ from klink_fast.dropin.todynet_layers import (
     Group_Linear,
 )
 from klink_fast.errors import InputError
-from klink_fast.nn.todynet import embed
+from klink_fast.nn.todynet import embed, fastest_order
 from klink_fast.ops.backends import check_backend
 from klink_fast.reference.todynet import node_counts
 from klink_fast.reference.todynet_layer import Layer, pad_to_slots
@@ -118,7 +118,8 @@ class GNNStack(nn.Module):
             )
         x = pad_to_slots(inputs.squeeze(1), self.num_graphs)
         layers = [self._layer(depth) for depth in range(self.num_layers)]
-        return self.linear(embed(x, self.g_constr.graph(), layers, self.backend))
+        order = fastest_order(x, layers, self.backend)
+        return self.linear(embed(x, self.g_constr.graph(), layers, self.backend, order))
 
     def _layer(self, depth: int) -> Layer:
         parts: Any = (self.tconvs[depth], self.gconvs[depth], self.bns[depth], self.diffpool[depth])

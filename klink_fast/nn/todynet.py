@@ -1,13 +1,14 @@
 """TodyNet's stack of layers, behind both `models.TodyNet` and `dropin.GNNStack`."""
 
 import contextlib
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from klink_fast.errors import InputError
-from klink_fast.nn import reordered
+from klink_fast.nn import compact, reordered
 from klink_fast.nn.activation import activate, finish_layer, is_relu
 from klink_fast.nn.norm import scale_and_shift, uses_batch_statistics
 from klink_fast.ops.backends import compute_dtype, launches_are_cheap, use_triton
@@ -19,6 +20,7 @@ from klink_fast.reference.graph import FactoredGraph
 from klink_fast.reference.todynet_layer import Layer
 
 Adjacency = Tensor | FactoredGraph | None
+Order = Literal["written", "compact", "reordered"]
 
 # The multiply-adds, as written, below which folding the weights and the extra launches cost more
 # than reordering saves. The CPU's figure is measured; the others come from counting launches.
@@ -27,16 +29,27 @@ _WORTH_REORDERING = {"cpu": 5 * 10**8, "cuda": 8 * 10**10, "replayed": 5 * 10**8
 _WORK_OF_AN_EDGE = 500
 # From this many sensors on, padding the nodes to a multiple of 16 wastes little.
 _WIDE = 256
+# Up to so many nodes, and nodes times steps, a CPU gains more from `compact` at any batch size.
+_FEW_NODES, _SHORT_CASE = 16, 2048
 
 
-def reordering_pays(x: Tensor, layers: list[Layer], backend: str) -> bool:
-    """Whether (cases, sensors, time) is large enough for the reordered layers to be faster."""
+def fastest_order(x: Tensor, layers: list[Layer], backend: str) -> Order:
+    """How to compute the layers on (cases, [channels,] sensors, time)."""
     if any(sum(layer.padding) != layer.filters.shape[2] - 1 for layer in layers):
-        return False  # The series shrinks, so there are no slots to reorder within.
+        return "written"  # The series shrinks, so there are no slots to reorder within.
     if backend == "triton":
-        return True
+        return "reordered"
     if torch.compiler.is_exporting():
-        return False
+        return "written"
+    nodes, length = x.shape[-2:]
+    fits = x.is_cpu and compute_dtype(x).itemsize >= 4 and all(map(is_relu, layers))
+    fits = fits and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+    if fits and nodes <= _FEW_NODES and nodes * length <= _SHORT_CASE:
+        return "compact"
+    return "reordered" if _reordering_pays(x, layers) else "compact" if fits else "written"
+
+
+def _reordering_pays(x: Tensor, layers: list[Layer]) -> bool:
     cases, _, nodes, length = reference.with_channels(x).shape
     work = 0
     for layer in layers:
@@ -80,7 +93,7 @@ def _reordered(x: Tensor, adj: Adjacency, layers: list[Layer], backend: str) -> 
     return x
 
 
-def embed(x: Tensor, adj: Adjacency, layers: list[Layer], backend: str) -> Tensor:
+def embed(x: Tensor, adj: Adjacency, layers: list[Layer], backend: str, order: Order) -> Tensor:
     """The mean of the last layer's output.
 
     Args:
@@ -88,6 +101,7 @@ def embed(x: Tensor, adj: Adjacency, layers: list[Layer], backend: str) -> Tenso
         adj: the first layer's graph, (slots, sensors, sensors) or its factors; None for no graph.
         layers: the weights.
         backend: "auto", "torch" or "triton".
+        order: from `fastest_order`.
 
     Returns:
         (cases, last width).
@@ -98,7 +112,9 @@ def embed(x: Tensor, adj: Adjacency, layers: list[Layer], backend: str) -> Tenso
             f"The input is {x.dtype} on {x.device}, "
             f"but the model's weights are {weight.dtype} on {weight.device}."
         )
-    if reordering_pays(x, layers, backend):
+    if order == "reordered":
         return _reordered(x, adj, layers, backend)
     dense = adj.dense() if isinstance(adj, FactoredGraph) else adj
+    if order == "compact":
+        return compact.embed(x, dense, layers)
     return reference.embed(x, dense, layers, activate)

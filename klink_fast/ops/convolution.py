@@ -126,7 +126,7 @@ _convolve.register_fake(_output)
 _convolve.register_autograd(_backward, setup_context=_remember)
 
 
-def _mix_last_axis(
+def mix_last_axis(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, padding: tuple[int, int] = (0, 0)
 ) -> Tensor:
     """(cases, time, ·, in) as a channels-last image, which oneDNN and cuDNN convolve fastest."""
@@ -162,7 +162,7 @@ def convolve_channels(
     """
     if route.triton:
         return _convolve(x, weight, bias, seams, [0, 0], not route.nodes_last, rectify)
-    pieces = [_mix_last_axis(*slot) for slot in zip(x.mT.unbind(1), weight, strict=True)]
+    pieces = [mix_last_axis(*slot) for slot in zip(x.mT.unbind(1), weight, strict=True)]
     if bias is not None:
         fields = bias.to(x.dtype).mT.contiguous()
         pieces = [piece + field for piece, field in zip(pieces, fields, strict=True)]
@@ -201,4 +201,4 @@ def convolve_nodes(
         out = _convolve(series[:, None].mT, taps[None], field, None, list(padding), False, False)
         return out.squeeze(1).mT.unflatten(0, x.shape[:2])
     bias = None if bias is None else bias.to(x.dtype)
-    return _mix_last_axis(series, taps, bias, padding).unflatten(0, x.shape[:2])
+    return mix_last_axis(series, taps, bias, padding).unflatten(0, x.shape[:2])

@@ -16,8 +16,8 @@ from klink_fast.ops.backends import (
     check_same_device,
     compute_dtype,
     constant_when_compiled,
-    sum_dtype,
 )
+from klink_fast.ops.dygin import row_sums
 from klink_fast.ops.extension import extension_obstacle, library
 from klink_fast.reference import graph as reference
 from klink_fast.reference.graph import FactoredGraph, Graph
@@ -187,7 +187,4 @@ def pool_graph(
         pooled = _on_extension(taps, mix, adj)
     else:
         pooled = _in_pytorch(taps @ mix, adj)
-    if isinstance(pooled, FactoredGraph):
-        totals = pooled.Q.sum(1, keepdim=True, dtype=sum_dtype(pooled.Q.dtype))
-        return pooled, (pooled.P * totals).sum(2)
-    return pooled, pooled.sum(2, dtype=sum_dtype(pooled.dtype))
+    return pooled, row_sums(pooled)

@@ -9,6 +9,7 @@ def force(monkeypatch):
 
     def force(pool_first=True, nodes_last=True):
         monkeypatch.setattr(todynet, "_WIDE", 0 if nodes_last else 10**9)
+        monkeypatch.setattr(todynet, "_FEW_NODES", 0)
         for kind in todynet._WORTH_REORDERING:
             monkeypatch.setitem(todynet._WORTH_REORDERING, kind, -1)
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from klink_fast.errors import InputError
 from klink_fast.models.todynet import TodyNet
+from klink_fast.nn.todynet import fastest_order
 from klink_fast.reference import todynet as reference
 from tests.support import DEVICE, assert_close
 
@@ -90,9 +91,42 @@ def test_reordering_is_exact_on_any_shape(
     assert_same(fast.double(), plain, torch.randn(5, sensors, length), 1e-9)
 
 
-def test_small_inputs_take_the_written_order():
-    fast, plain = twins(7)
-    assert_same(fast.double(), plain, torch.randn(2, 7, 19), 1e-9)
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_small_inputs_are_exact(options, training):
+    fast, plain = twins(7, **options)
+    x = torch.randn(2, 7, 19)
+    order = fastest_order(fast._padded(x.to(DEVICE)), fast._layers(), "auto")
+    assert order == ("compact" if DEVICE == "cpu" else "written")
+    assert_same(fast.double(), plain, x, 1e-9, training)
+
+
+@settings(max_examples=40)
+@given(
+    sensors=st.integers(1, 30),
+    length=st.integers(1, 30),
+    slots=st.integers(1, 6),
+    kernels=st.tuples(*[st.integers(1, 9)] * 3),
+    convolution=st.sampled_from(["gin", "gcn"]),
+)
+def test_small_inputs_are_exact_on_any_shape(sensors, length, slots, kernels, convolution):
+    torch.manual_seed(0)
+    fast, plain = twins(sensors, slots=slots, kernel_sizes=kernels, convolution=convolution)
+    assert_same(fast.double(), plain, torch.randn(5, sensors, length), 1e-9)
+
+
+def test_small_inputs_have_second_and_per_case_gradients():
+    fast, plain = twins(4)
+    x = torch.randn(3, 4, 9, dtype=torch.float64, device=DEVICE)
+
+    def derivatives(model):
+        given = x.clone().requires_grad_()
+        (slope,) = torch.autograd.grad(model(given).square().sum(), given, create_graph=True)
+        (second,) = torch.autograd.grad(slope.square().sum(), model.blocks[0].taps)
+        return second, torch.vmap(torch.func.grad(lambda case: model(case[None]).sum()))(x)
+
+    for got, want in zip(derivatives(fast.double().eval()), derivatives(plain.eval()), strict=True):
+        assert_close(got, want, 1e-9)
 
 
 def assert_as_accurate_as_the_reference(fast, plain, x, dtype, training):
