@@ -52,11 +52,11 @@ def divide(dataset: str, train: Dataset, test: Dataset | None, share: float, see
     if dataset.endswith(RANDOM):
         split = _at_random(train if test is None else _joined(train, test), seed)
     elif test is None:
-        split = Split(*_hold_out(train, TEST_SHARE, seed))
+        split = Split(*hold_out(train, TEST_SHARE, seed))
     else:
         split = Split(train, test)
     if share < 1:
-        split = split._replace(train=_hold_out(split.train, share, seed)[1])
+        split = split._replace(train=hold_out(split.train, share, seed)[1])
     return split
 
 
@@ -66,7 +66,8 @@ def _subset(data: Dataset, cases: np.ndarray) -> Dataset:
     return replace(data, X=take(data.X, cases), y=y, groups=groups, ids=None)
 
 
-def _hold_out(data: Dataset, share: float, seed: int) -> tuple[Dataset, Dataset]:
+def hold_out(data: Dataset, share: float, seed: int) -> tuple[Dataset, Dataset]:
+    """The rest, and `share` of the cases: in whole groups if there are any, else by class."""
     y = np.asarray(data.y)
     strata = np.zeros(len(y), dtype=np.int64) if data.continuous else distinct(y, "y")[1]
     rest, held = validation_split(data.X, strata, data.groups, share, seed)
