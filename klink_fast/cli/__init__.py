@@ -10,6 +10,7 @@ import typer
 from klink_fast import __version__
 from klink_fast.cli import bench, demo, doctor, predict, prompts, report, reproduce, todynet, train
 from klink_fast.cli.console import reporting_errors
+from klink_fast.cli.memory import keep_freed_memory
 
 # Every command, in the order of --help. Its name is its function's, with hyphens.
 COMMANDS = (
@@ -42,4 +43,5 @@ def _root(version: bool = typer.Option(False, "--version", help="Print the versi
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command line, by default this process's, and exit with its status."""
+    keep_freed_memory()
     app(arguments, prog_name="klink-fast")
