@@ -12,7 +12,6 @@ import torch
 
 from klink_fast.bench import agreement, fits, measure
 from klink_fast.bench.calls import Manner, prepared
-from klink_fast.bench.rows import CHECKED
 from klink_fast.bench.worker import Worker
 from klink_fast.training import choose_device
 
@@ -26,7 +25,7 @@ def whole_process(row, side, device):
 
 def run(benchmark, row, side, device):
     """Time the side, and return its other figures."""
-    if side in CHECKED:
+    if row.checks(side):
         verdict = agreement.check(row, side, device)
         assert verdict["agrees"], verdict
     if row.is_fit:

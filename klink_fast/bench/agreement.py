@@ -95,5 +95,5 @@ def _verdict(
             allowed = margins[kind] + 3 * _norm(plain - want) / scale
             excess = error / allowed if math.isfinite(error + allowed) else math.inf
             findings.append((excess, error, allowed, f"{kind} {index}"))
-    excess, error, allowed, where = max(findings)
+    excess, error, allowed, where = max(findings, default=(0.0, 0.0, 0.0, "nothing"))
     return {"agrees": excess <= 1, "error": error, "allowed": allowed, "where": where}

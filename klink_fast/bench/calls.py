@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from klink_fast.bench import model_tasks, op_tasks
+from klink_fast.bench import estimator_tasks, file_tasks, model_tasks, op_tasks
 from klink_fast.bench.rows import Row
 from klink_fast.bench.task import Setup, Task
 from klink_fast.ops.backends import replayed
 
-WORKLOADS = op_tasks.WORKLOADS | model_tasks.WORKLOADS
+WORKLOADS = (
+    op_tasks.WORKLOADS | model_tasks.WORKLOADS | estimator_tasks.WORKLOADS | file_tasks.WORKLOADS
+)
 
 
 class Manner(NamedTuple):
@@ -44,7 +48,9 @@ class Manner(NamedTuple):
 class Call:
     """One side's work on a row. Build it with `prepared`."""
 
-    def __init__(self, row: Row, manner: Manner, device: torch.device, seed: int) -> None:
+    def __init__(
+        self, row: Row, manner: Manner, device: torch.device, seed: int, scratch: Path
+    ) -> None:
         torch.manual_seed(seed)
         self.device, dtype = device, torch.float32
         self._autocast: AbstractContextManager[object] = nullcontext()
@@ -52,7 +58,7 @@ class Call:
             dtype = torch.bfloat16
             # Autocast's cache of cast weights would outlive a capture.
             self._autocast = torch.autocast(device.type, dtype, cache_enabled=False)
-        setup = Setup(row.shape, manner.code, device, dtype)
+        setup = Setup(row.shape, manner.code, device, dtype, scratch)
         self.task: Task = WORKLOADS[row.workload](setup, **row.options)
         task = self.task
         self.capturable = manner.tuned and device.type == "cuda" and task.mode != "whole"
@@ -148,7 +154,7 @@ def prepared(row: Row, manner: Manner, device: torch.device, seed: int = 0) -> I
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
             torch.cuda.empty_cache()
-        call = Call(row, manner, device, seed)
+        call = Call(row, manner, device, seed, Path(stack.enter_context(TemporaryDirectory())))
         matmul.allow_tf32 = device.type == "cuda" and manner.precision in ("tf32", "bf16")
         cudnn.allow_tf32 = manner.precision != "exact"
         if call.capturable:

@@ -32,6 +32,9 @@ def measure(
     if row.is_epoch and side == "ours":
         return {"ms": fits.trainer_step_ms(row, device)}
     with prepared(row, Manner.of(row, side), device) as call:
+        if row.is_on_host:
+            first = _seconds(call, call.wait, 1)
+            return {"first_ms": 1e3 * first, "ms": 1e3 * _median_seconds(call, call.wait, seconds)}
         record = warm_up(call, capture)
         record["ms"] = 1e3 * _median_seconds(call, call.wait, seconds)
         return record | (floor(call, row.precision) if side == "ours" else {})

@@ -1,12 +1,10 @@
-"""The workloads of whole models: training steps with dropout on, inference, and prediction."""
+"""The workloads of whole models: training steps with dropout on, and inference."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from klink_fast import dropin, reference
@@ -39,7 +37,7 @@ def _todynet_flops(setup: Setup, layers: list[Layer]) -> float:
     return 2 * setup.shape.batch * setup.shape.length * products
 
 
-def _todynet(setup: Setup, **options: Any) -> tuple[Any, float]:
+def todynet(setup: Setup, **options: Any) -> tuple[Any, float]:
     model = (TodyNet if setup.ours else reference.TodyNet)(*_sizes(setup), **options)
     return model, _todynet_flops(setup, model._layers())
 
@@ -51,7 +49,7 @@ def fcstgnn_options(setup: Setup, **options: Any) -> dict[str, Any]:
     )
 
 
-def _fcstgnn(setup: Setup, **options: Any) -> tuple[Any, float]:
+def fcstgnn(setup: Setup, **options: Any) -> tuple[Any, float]:
     """Only the graph blocks' arithmetic is counted."""
     kind = FCSTGNN if setup.ours else reference.FCSTGNN
     model: Any = kind(*_sizes(setup), **fcstgnn_options(setup, **options))
@@ -99,7 +97,7 @@ def _dropin_todynet(setup: Setup) -> tuple[Any, float]:
 def _dropin_fcstgnn(setup: Setup) -> tuple[Any, float]:
     """For FD002's shape. Under one seed, the drop-in draws the reference's weights."""
     with torch.random.fork_rng(devices=[], enabled=setup.ours):
-        plain, flops = _fcstgnn(setup._replace(code="reference"))
+        plain, flops = fcstgnn(setup._replace(code="reference"))
     if not setup.ours:
         return plain, flops
     names = ("encoder_width", "encoder_channels", "kernel_size", "hidden_dim")
@@ -159,42 +157,17 @@ def inference(build: Builder, setup: Setup, **options: Any) -> Task:
     return Task(single(model), _batch(setup)[:1], flops, model, "inference")
 
 
-def predict(paper: str, setup: Setup) -> Task:
-    """Cases from the host to the estimator and back, against the bare reference's same trip."""
-    shape = setup.shape
-    options = {} if paper == "todynet" else fcstgnn_options(setup)
-    X, y = fits.synthetic(shape, 2 * fits.label_count(shape))
-    # So low a rate leaves the seed's weights, however a GPU orders its sums.
-    changes = {"epochs": 1, "learning_rate": 1e-12, "backbone_options": options}
-    fitted = fits.estimator(paper, shape._replace(batch=len(X)), setup.device, **changes).fit(X, y)
-    plain, flops = (_todynet if paper == "todynet" else _fcstgnn)(setup._replace(code="reference"))
-    plain.load_state_dict(fitted.backbones_[0].state_dict())
-    x, target = np.resize(X, (shape.batch, *X.shape[1:])), fitted.fitted_.target
-    if setup.ours:
-        call = fitted.predict if shape.outputs == 1 else fitted.predict_proba
-        return Task(lambda: (torch.from_numpy(call(x)),), (), flops, fitted.backbones_[0], "whole")
-
-    def served(x: Tensor) -> tuple[Tensor]:
-        out = plain(x)
-        return (out * target.scale + target.offset if shape.outputs == 1 else F.softmax(out, 1),)
-
-    inputs = (torch.from_numpy(x).to(setup.device),)
-    return Task(served, inputs, flops, plain.to(setup.device).eval(), "served")
-
-
 WORKLOADS: dict[str, Workload] = {
-    "todynet-step": partial(step, _todynet),
-    "todynet-inference": partial(inference, _todynet),
-    "todynet-predict": partial(predict, "todynet"),
+    "todynet-step": partial(step, todynet),
+    "todynet-inference": partial(inference, todynet),
     "dropin-todynet-step": partial(step, _dropin_todynet),
-    "fcstgnn-step": partial(step, _fcstgnn),
-    "fcstgnn-inference": partial(inference, _fcstgnn),
+    "fcstgnn-step": partial(step, fcstgnn),
+    "fcstgnn-inference": partial(inference, fcstgnn),
     "dropin-fcstgnn-step": partial(step, _dropin_fcstgnn),
-    "klink-todynet-step": partial(klink_step, _todynet),
-    "klink-fcstgnn-step": partial(klink_step, _fcstgnn),
-    "klink-predict": partial(predict, "klink"),
+    "klink-todynet-step": partial(klink_step, todynet),
+    "klink-fcstgnn-step": partial(klink_step, fcstgnn),
     # A whole run is checked, and an epoch is judged, by the step that it repeats.
-    "todynet-epoch": partial(step, _todynet),
-    "todynet-fit": lambda setup, **_: step(_todynet, setup),
-    "klink-fit": lambda setup, **_: klink_step(_fcstgnn, setup),
+    "todynet-epoch": partial(step, todynet),
+    "todynet-fit": lambda setup, **_: step(todynet, setup),
+    "klink-fit": lambda setup, **_: klink_step(fcstgnn, setup),
 }

@@ -15,7 +15,7 @@ SEEDS = 10
 #: Who can run a row.
 SIDES = {
     "ours": "the library",
-    "eager": "the reference in fp32, with PyTorch's defaults",
+    "eager": "the reference in fp32, with PyTorch's defaults; for a file, pandas or NumPy",
     "best": "the reference with autocast or TF32, torch.compile, fused Adam and a CUDA graph",
     "flex": "FlexAttention, otherwise as best",
     "untied": "torch.topk on all the scores, without the reference's rule for ties",
@@ -23,8 +23,6 @@ SIDES = {
     "bare": "the library's bare step: without K-Link, or without the trainer",
     "ten-seeds": "the library on ten seeds at once, by the seed",
 }
-#: These are compared with the reference before their time counts.
-CHECKED = ("ours", "flex", "untied", "compiled")
 
 
 class Shape(NamedTuple):
@@ -35,6 +33,10 @@ class Shape(NamedTuple):
     batch: int
     outputs: int = 5
     name: str = ""
+
+
+#: For a workload that takes no data.
+NO_SHAPE = Shape(1, 1, 1, name="none")
 
 
 class Target(NamedTuple):
@@ -85,6 +87,8 @@ class Row:
     def name(self) -> str:
         """Such as "todynet-step/PEMS-SF/b16/bf16/slots=8"."""
         shape = self.shape
+        if shape == NO_SHAPE:
+            return self.workload
         size = shape.name or f"{shape.sensors}x{shape.length}"
         options = [
             f"{name}={'-'.join(map(str, value)) if isinstance(value, list) else value}"
@@ -102,11 +106,21 @@ class Row:
         """Whether the library's time is that of a step inside the trainer."""
         return self.workload.endswith("-epoch")
 
+    @property
+    def is_on_host(self) -> bool:
+        """Whether the work is on files or processes, so that tensors' memory says nothing of it."""
+        return self.workload.startswith(("read-", "model-", "process-"))
+
+    def checks(self, side: str) -> bool:
+        """Whether a side is compared with the reference before its time counts."""
+        return side in ("ours", "flex", "untied", "compiled") and "eager" in self.sides(False)
+
     def sides(self, best: bool) -> list[str]:
         """The library, the baselines, and whoever else a target names. `best` allows compiling."""
         whole_run = self.is_fit or self.is_epoch
         named = {side for target in self.targets for side in (target.side, target.against)}
-        wanted = {"ours", "eager", *named} | (set() if whole_run else {"best"})
+        usual = () if self.is_on_host else ("eager",) if whole_run else ("eager", "best")
+        wanted = {"ours", *usual, *named}
         wanted -= set() if best else {"best", "flex", "compiled"}
         return [side for side in SIDES if side in wanted]
 

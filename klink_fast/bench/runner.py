@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Any
 
 from klink_fast.bench.results import Entry, Results
-from klink_fast.bench.rows import CHECKED, SEEDS, Row
+from klink_fast.bench.rows import SEEDS, Row
 from klink_fast.bench.worker import Worker
 from klink_fast.errors import UnavailableError
 
@@ -81,7 +81,7 @@ class Bench:
     def _side(self, row: Row, side: str) -> dict[str, Any]:
         # Timed first, or the check would have made the first call.
         record = self._whole_run(row, side) if row.is_fit else self._calls(row, side)
-        if side not in CHECKED or "failed" in record:
+        if not row.checks(side) or "failed" in record:
             return record
         verdict = self.worker.ask("check", row, side=side)
         if "failed" in verdict:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import cycle, islice
 from typing import Any
 
-from klink_fast.bench.rows import NEVER_SLOWER, Row, Shape, Target
+from klink_fast.bench.rows import NEVER_SLOWER, NO_SHAPE, Row, Shape, Target
 from klink_fast.errors import InputError
 
 PEMS = Shape(963, 144, 16, 7, "PEMS-SF")
@@ -22,6 +22,17 @@ NATOPS = Shape(24, 51, 16, 6, "NATOPS")
 FINGERS = Shape(28, 50, 16, 2, "FingerMovements")
 FD002 = Shape(14, 50, 100, 1, "FD002")
 HAR = Shape(9, 128, 100, 6, "HAR")
+
+#: For each reader, the shape of a file of about half a million readings.
+FILES = {
+    **dict.fromkeys(("ts", "arff", "npz", "csv", "long-csv", "log-csv"), Shape(12, 100, 400)),
+    "parquet": Shape(12, 100, 400),
+    "ucr": Shape(1, 500, 1000),
+    "cmapss": Shape(24, 200, 100),
+    "uci-har": Shape(9, 128, 400),
+    "wisdm": Shape(3, 1000, 150),
+    "isruc": Shape(10, 6000, 10),
+}
 
 OPS = ("topk", "pool", "dygin", "edge-mse", "info-nce", "graph-block")
 LAYERS = ("dropin-embedding", "dropin-linear", "dropin-gin", "dropin-gcn", "dropin-pool")
@@ -49,7 +60,7 @@ COSTS = {
     "dropin-pool": (8e4, 2e3, 0),
 }
 BUDGETS = {"cpu": 4e10, "cuda": 4e12}
-SUITES = ("gpu", "cpu", "random")
+SUITES = ("gpu", "cpu", "interfaces", "random")
 HEADLINE = 4
 
 
@@ -140,6 +151,29 @@ def _small_rows(prediction: Target) -> Iterator[Row]:
     )
 
 
+def interface_rows() -> Iterator[Row]:
+    """What surrounds the networks, at a usual size and then at ten times that size."""
+    yield Row("process-help", NO_SHAPE, targets=(Target(ms=500, against="ours"),))
+    yield Row("process-import", NO_SHAPE, targets=())
+    yield from (Row(f"process-import-{what}", NO_SHAPE) for what in ("dropin", "estimators"))
+    yield Row("process-predict", NATOPS._replace(batch=180))
+    for shape in (NATOPS, Shape(240, 51, 16)):
+        yield from (Row(workload, shape) for workload in ("model-save", "model-load"))
+    usual = {
+        "todynet-predict": NATOPS,
+        "todynet-transform": NATOPS,
+        "klink-predict": FD002,
+        "klink-transform": HAR,
+        "model-report": Shape(12, 40, 100),
+        **{f"read-{name}": shape for name, shape in FILES.items()},
+    }
+    for workload, shape in usual.items():
+        targets = () if workload == "model-report" else NEVER_SLOWER
+        for cases in (shape.batch, 10 * shape.batch):
+            yield Row(workload, shape._replace(batch=cases), targets=targets)
+    yield from (Row(f"read-{name}", PEMS._replace(batch=40)) for name in ("ts", "csv", "parquet"))
+
+
 def _dense(op: str) -> dict[str, bool]:
     """A small graph has no thin factors, and the models keep it dense."""
     return {"factored": False} if op in ("topk", "pool", "dygin") else {}
@@ -178,7 +212,7 @@ def suite(name: str, device: str, count: int = 54, seed: int = 0) -> list[Row]:
     if name not in SUITES:
         raise InputError(f"suite is {name!r}, but must be one of {SUITES}.")
     if name != "random":
-        return list(gpu_rows() if name == "gpu" else cpu_rows())
+        return list({"gpu": gpu_rows, "cpu": cpu_rows, "interfaces": interface_rows}[name]())
     if count < 1:
         raise InputError(f"count is {count}, but must be 1 or more.")
     return list({row.name: row for row in random_rows(count, seed, device)}.values())

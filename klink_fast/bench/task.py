@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -16,12 +17,14 @@ class Setup(NamedTuple):
     Attributes:
         code: whose code runs: "ours", "reference", "flex", "untied" or "bare".
         dtype: of the activations that an op or a layer is given.
+        scratch: an empty folder that lasts as long as the call.
     """
 
     shape: Shape
     code: str
     device: torch.device
     dtype: torch.dtype
+    scratch: Path
 
     @property
     def ours(self) -> bool:

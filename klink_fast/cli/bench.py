@@ -23,7 +23,8 @@ def bench(
         typer.Argument(help="Only the rows whose name holds one of these, such as 'step/PEMS'."),
     ] = None,
     suite: Annotated[
-        str | None, typer.Option(help="gpu, cpu or random.", show_default="the device's")
+        str | None,
+        typer.Option(help="gpu, cpu, interfaces or random.", show_default="the device's"),
     ] = None,
     sensors: Annotated[int | None, _own("Sensors in a case.")] = None,
     length: Annotated[int | None, _own("Steps in a case.")] = None,

@@ -1,3 +1,5 @@
+import json
+import subprocess
 from dataclasses import replace
 
 import pytest
@@ -14,11 +16,18 @@ TINY = Shape(5, 20, 3)
 
 
 def tiny_row(workload, precision="fp32", **options):
-    shape = suites.FD002._replace(batch=3) if workload == "dropin-fcstgnn-step" else TINY
+    fixed = {"dropin-fcstgnn-step": suites.FD002} | {
+        f"read-{k}": v for k, v in suites.FILES.items()
+    }
+    shape = fixed.get(workload, TINY)._replace(batch=3)
     return Row(workload, shape, precision, options)
 
 
-@pytest.mark.parametrize("workload", WORKLOADS)
+# These give no numbers; tests of their own follow.
+SILENT = [name for name in WORKLOADS if name.startswith(("process-", "model-save", "model-report"))]
+
+
+@pytest.mark.parametrize("workload", [name for name in WORKLOADS if name not in SILENT])
 def test_every_workload_agrees_with_its_baseline(workload):
     verdict = agreement.check(tiny_row(workload), "ours", DEVICE)
     assert verdict["agrees"], verdict
@@ -38,6 +47,33 @@ def test_every_workload_agrees_with_its_baseline(workload):
 def test_the_variants_agree(row, side):
     verdict = agreement.check(row, side, DEVICE)
     assert verdict["agrees"], verdict
+
+
+@pytest.mark.parametrize("side", ["ours", "eager"])
+def test_both_sides_of_a_command_print_a_prediction_for_each_case(monkeypatch, side):
+    run, printed = subprocess.run, []
+    monkeypatch.setattr(subprocess, "run", lambda *a, **k: printed.append(run(*a, **k).stdout))
+    row = tiny_row("process-predict")
+    with prepared(row, Manner.of(row, side), torch.device("cpu")) as call:
+        call()
+    lines = printed[0].splitlines()
+    assert len(lines[1:] if side == "ours" else json.loads(lines[0])) == TINY.batch
+
+
+@pytest.mark.parametrize("workload", ["model-save", "model-report", "process-import"])
+def test_work_on_the_host_gets_a_time_and_no_memory(workload):
+    record = measure.measure(tiny_row(workload), "ours", DEVICE, 0)
+    assert record.keys() == {"first_ms", "ms"}
+    assert record["ms"] > 0
+
+
+def test_a_row_with_no_baseline_is_only_timed():
+    rows = {row.name: row for row in suites.interface_rows()}
+    assert (rows["process-help"].sides(True), rows["process-help"].checks("ours")) == (
+        ["ours"],
+        False,
+    )
+    assert rows["process-import-dropin"].sides(True) == ["ours", "eager"]
 
 
 def test_every_row_of_the_suites_has_a_workload_and_its_own_name():
