@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from klink_fast.errors import InputError
 from klink_fast.ops.dygin import check_graph, mixing, propagate
+from klink_fast.ops.layout import contiguous
 from klink_fast.ops.pooling import pool_graph
-from klink_fast.reference.todynet_layer import map_slots
 
 
 class Group_Linear(nn.Module):
@@ -41,8 +41,8 @@ class Group_Linear(nn.Module):
                 f"x is {tuple(x.shape)}, but this layer takes {inputs} channels "
                 f"in {self.groups} equal slots ({is_reshape=})."
             )
-        series = x.transpose(2, 3).flatten(3) if is_reshape else x
-        out = map_slots(series, self.slot_maps()).unflatten(3, (self.groups, -1)).transpose(2, 3)
+        slots = x if is_reshape else x.unflatten(3, (self.groups, -1)).transpose(2, 3)
+        out = torch.einsum("goc,bcgns->bogns", self.slot_maps(), slots)
         if self.group_mlp.bias is None:
             return out
         return out + self.group_mlp.bias.view(self.groups, -1).T[:, :, None, None].to(out.dtype)
@@ -78,7 +78,7 @@ class DenseGINConv2d(nn.Module):
         """`adj` is (slots, nodes, nodes), not normalised. Without `add_loop`, 1 + ε is 0."""
         check_graph(x, adj, self.mlp.groups)
         eps = self.eps if add_loop else torch.full_like(self.eps, -1)
-        return _in_time_order(self.mlp(propagate(x, mixing(adj, eps)), False))
+        return _in_time_order(self.mlp(propagate(x, mixing(adj, eps)).transpose(2, 3), True))
 
 
 class DenseGCNConv2d(nn.Module):
@@ -103,7 +103,7 @@ class DenseGCNConv2d(nn.Module):
         check_graph(x, adj, self.lin.groups)
         # Without loops, this is GIN's map with no weight on the node and no previous slot.
         mix = mixing(adj, None if add_loop else adj.new_full((1,), -1))._replace(carry=False)
-        out = _in_time_order(self.lin(propagate(x, mix), False))
+        out = _in_time_order(self.lin(propagate(x, mix).transpose(2, 3), True))
         return out if self.bias is None else out + self.bias[:, None, None].to(out.dtype)
 
 
@@ -129,4 +129,6 @@ class Dense_TimeDiffPool2d(nn.Module):
                 f"x is {tuple(x.shape)}, but this layer takes (cases, channels, {nodes}, time)."
             )
         pooled, _ = pool_graph(self.time_conv.weight.squeeze(2), self.re_param.squeeze(1), adj)
+        # A CPU convolves faster with the nodes, which are its channels here, contiguous.
+        x = contiguous(x.mT).mT if x.is_cpu else x
         return self.time_conv(x.transpose(1, 2)).transpose(1, 2), pooled

@@ -12,6 +12,13 @@ from klink_fast.ops.backends import check_same_device
 
 # Up to this many rows an N × N array is about the size of the input, and the cheapest way.
 FEW_ROWS = 64
+# Up to so many scores in all, a CPU is quicker to keep them than to compute them twice in pieces.
+CPU_WHOLE = 2**21
+
+
+def small_on_a_cpu(x: Tensor, scores: int) -> bool:
+    """Whether so many scores from `x` are best held at once, however many rows they have."""
+    return x.is_cpu and scores <= CPU_WHOLE
 
 
 def check_rows(name: str, x: Tensor, k: Tensor) -> None:

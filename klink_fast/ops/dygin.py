@@ -257,16 +257,20 @@ def _propagate_time_last(x: Tensor, mix: Mixing) -> Tensor:
         out = torch.addcmul(out, slots, own.mT[:, :, None])
     if mix.carry and len(mix.p) > 1:
         out = F.pad(slots, (0, 0, 1, -1)).add_(out)
-    return out.flatten(3)
+    return out
 
 
 def propagate(x: Tensor, mix: Mixing, backend: str = "auto") -> Tensor:
-    """Each slot's map of (cases, channels, nodes, time), in autocast's dtype if it is on."""
+    """Each slot's map of (cases, channels, nodes, time), in autocast's dtype if it is on.
+
+    Returns:
+        (cases, channels, nodes, slots, steps), since joining the slots may take a copy.
+    """
     x = x.to(compute_dtype(x))
     triton = use_triton(backend, x, pays=launches_are_cheap() or x.numel() >= _WORTH_A_LAUNCH)
     if not triton and mix.q is None and x.stride(3) == 1:
         return _propagate_time_last(x, mix)
-    return aggregate(x.permute(0, 3, 1, 2), mix, (0, 0), triton).flatten(1, 2).permute(0, 2, 3, 1)
+    return aggregate(x.permute(0, 3, 1, 2), mix, (0, 0), triton).permute(0, 3, 4, 1, 2)
 
 
 def check_graph(x: Tensor, adj: Tensor | FactoredGraph, slots: int | None = None) -> None:
@@ -308,4 +312,4 @@ def dygin_aggregate(
     if not isinstance(eps, Tensor) or eps.numel() != 1:
         raise InputError(f"eps is {eps!r}, but must be a tensor with one value.")
     check_same_device(x=x, eps=eps)
-    return propagate(x, mixing(adj, eps), backend)
+    return propagate(x, mixing(adj, eps), backend).flatten(3)

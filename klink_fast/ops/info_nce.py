@@ -6,6 +6,7 @@ wins. The forward pass also finds the direction of q's gradient; the backward pa
 logits again, for k's.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +20,7 @@ from klink_fast.ops.batching import (
     check_rows,
     layout_for,
     leading_shape,
+    small_on_a_cpu,
     without_autocast,
 )
 
@@ -59,7 +61,7 @@ def info_nce(
     dtype = compute_dtype(k) if triton else sum_dtype(k.dtype)
     layout = layout_for(shape, k)
     q, k = layout.fold(q.to(dtype), (rows, width)), layout.fold_keys(k.to(dtype))
-    if triton or rows > FEW_ROWS:
+    if triton or (rows > FEW_ROWS and not small_on_a_cpu(q, math.prod(shape) * rows**2)):
         return layout.unfold(_tiled(q, k, groups, tau, exclude_positive, triton)[0])
     with without_autocast(q):
         return layout.unfold(_Direct.apply(q, k, groups, tau, exclude_positive))
@@ -82,7 +84,7 @@ def _check(q: Tensor, k: Tensor, tau: float, groups: Tensor | None) -> None:
 
 
 class _Direct(torch.autograd.Function):
-    """The definition, for few rows.
+    """The definition, for few logits.
 
     The logits are (slots, keys, cases, queries), as a softmax over a short last axis is slow.
     """

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from klink_fast.errors import InputError
 from klink_fast.ops.backends import check_same_device, compute_dtype, sum_dtype, use_triton
+from klink_fast.ops.batching import small_on_a_cpu
 from klink_fast.reference import fcstgnn as reference
 from klink_fast.reference.fcstgnn import Windowing
 
@@ -48,7 +49,8 @@ def window_attention(
     nodes = windows.size * query.shape[2]
     if use_triton(backend, query, obstacle=obstacle if too_wide else "") and nodes > 1:
         return _fused(query, value, *windows, decay)[0]
-    if nodes > DENSE_NODES and not torch.compiler.is_exporting():
+    small = small_on_a_cpu(query, query.shape[0] * windows.number * nodes**2)
+    if nodes > DENSE_NODES and not small and not torch.compiler.is_exporting():
         return _chunked(query, value, *windows, decay)
     plain = _dense if query.is_cpu and nodes > 1 else reference.window_attention
     return plain(query, value, windows, decay).to(dtype)

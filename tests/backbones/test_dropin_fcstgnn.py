@@ -21,6 +21,7 @@ def build(name, **changes):
 def test_gives_the_authors_numbers(name, path, monkeypatch):
     if path == "wide":
         monkeypatch.setattr(window_attention, "DENSE_NODES", 1)
+        monkeypatch.setattr("klink_fast.ops.batching.CPU_WHOLE", 0)
         monkeypatch.setattr(patch_encoder, "DENSE_ENTRIES", 0)
     monkeypatch.setattr(folding, "LAUNCH_BOUND_CPU", 2**40 if path == "launch-bound" else 0)
     oracle, model = build(name)

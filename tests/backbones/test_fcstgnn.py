@@ -76,6 +76,7 @@ def test_equals_the_reference(sensors, length, wide, fold, **options):
         patch.setattr(folding, "LAUNCH_BOUND_CPU", 0 if fold else 2**40)
         if wide:
             patch.setattr(window_attention, "DENSE_NODES", 1)
+            patch.setattr("klink_fast.ops.batching.CPU_WHOLE", 0)
             patch.setattr(patch_encoder, "DENSE_ENTRIES", 0)
         for model in (fast, plain):
             prediction, z = model.forward_with_features(x)

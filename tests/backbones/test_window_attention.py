@@ -19,6 +19,7 @@ pytestmark = pytest.mark.usefixtures("nan_buffers")
 def _small_chunks(monkeypatch):
     """The PyTorch path takes its chunked form, with several chunks, even on these small inputs."""
     monkeypatch.setattr(module, "DENSE_NODES", 1)
+    monkeypatch.setattr("klink_fast.ops.batching.CPU_WHOLE", 0)
     monkeypatch.setattr(module, "CPU_CHUNK", 256)
     monkeypatch.setattr(module, "GPU_CHUNK", 256)
 

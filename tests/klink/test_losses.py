@@ -23,6 +23,12 @@ backends = pytest.mark.parametrize("backend", BACKENDS)
 both_ops = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 
 
+@pytest.fixture(autouse=True)
+def in_pieces(monkeypatch):
+    """Make `WIDE` rows take the path of large inputs."""
+    monkeypatch.setattr("klink_fast.ops.batching.CPU_WHOLE", 0)
+
+
 def unit(*shape):
     return normalize(torch.randn(shape), dim=-1).to(DEVICE)
 
@@ -31,6 +37,15 @@ def assert_same(fast, plain, inputs, dtype, tolerance):
     got = outputs_and_gradients(fast, inputs, dtype)
     for ours, want in zip(got, outputs_and_gradients(plain, inputs, torch.float64), strict=True):
         assert_close(ours, want, tolerance)
+
+
+@both_ops
+def test_many_rows_give_the_same_whole_as_in_pieces(monkeypatch, op):
+    inputs = [unit(2, 3, WIDE, 4), unit(3, WIDE, 4)]
+    pieces = outputs_and_gradients(op, inputs, torch.float64)
+    monkeypatch.setattr("klink_fast.ops.batching.CPU_WHOLE", 10**6)
+    for got, want in zip(outputs_and_gradients(op, inputs, torch.float64), pieces, strict=True):
+        assert_close(got, want, 1e-12)
 
 
 def test_the_reference_gives_values_worked_out_by_hand():
