@@ -5,6 +5,7 @@ on its own device.
 """
 
 import argparse
+import statistics
 import sys
 from pathlib import Path
 
@@ -21,6 +22,8 @@ MODELS = {
     "klink-fcstgnn-step": "K-Link, training step",
     "fcstgnn-inference": "K-Link, inference",
 }
+#: A device's tables, by the suite that has one of its own.
+PARTS = {"": "Models, layers and ops", "interfaces": "Interfaces", "random": "Random shapes"}
 MOST_BARS, MOST_KERNELS = 12, 20
 
 
@@ -38,11 +41,9 @@ def merge(results, other):
 def device_section(results, device):
     entries, parts = results.entries(device), results.devices[device]
     blocks = [f"### {device}"]
-    if entries:
-        origins = dict.fromkeys((entry.command, entry.versions) for entry in entries)
-        blocks.append("\n".join(f"- `{command}` with {versions}" for command, versions in origins))
-        times, details = tables.tables(entries)
-        blocks += [times, folded("Peak memory, first call and floor", details)]
+    for suite, title in PARTS.items():
+        if own := [entry for entry in entries if part_of(entry) == suite]:
+            blocks += [f"#### {title}", *tables_of(suite, own)]
     notes = [f"- {e.row.name}: `{text}`" for e in entries for text in tables.remarks(e)]
     for part, check in sorted(parts.get("checks", {}).items()):
         failed = f", and these failed: {', '.join(check['failed'])}" * bool(check["failed"])
@@ -52,6 +53,25 @@ def device_section(results, device):
         if kernels := profile.get("kernels"):
             blocks.append(folded(f"The longest kernels of {name}", kernel_table(kernels)))
     return "\n\n".join(blocks)
+
+
+def part_of(entry):
+    return next((suite for suite in PARTS if suite and f"--suite {suite}" in entry.command), "")
+
+
+def tables_of(suite, entries):
+    origins = dict.fromkeys((entry.command, entry.versions) for entry in entries)
+    made = "\n".join(f"- `{command}` with {versions}" for command, versions in origins)
+    if suite == "random":
+        speeds = [speed for e in entries if (speed := e.ratio("ms", "eager", "ours"))]
+        summary = f"Timed shapes: {len(speeds)}. Slower than eager: {sum(s < 1 for s in speeds)}."
+        if speeds:
+            low, middle, high = min(speeds), statistics.median(speeds), max(speeds)
+            summary += f" Speed-ups run from {low:.2f}× to {high:.1f}×, with median {middle:.2f}×."
+        rows = tables.tables(tables.worst_first(entries))[0]
+        return [made, summary, folded("Every row, the worst first", rows)]
+    times, details = tables.tables(entries)
+    return [made, times, *[folded("Peak memory, first call and floor", details)] * (not suite)]
 
 
 def folded(summary, body):

@@ -61,7 +61,7 @@ def read_wisdm(path: Path, *, window: int = 128, step: int | None = None) -> Dat
         sound = pc.match_substring_regex(records, _WISDM_RECORD).to_numpy(zero_copy_only=False)
         blank = np.asarray(pc.equal(pc.ascii_trim_whitespace(records), ""))
         broken += lines[~(sound | blank)].tolist()
-        cells = pc.split_pattern(records.filter(sound), ",")
+        cells = pc.split_pattern(records.filter(pa.array(sound)), ",")
         owners.append(pc.ascii_trim_whitespace(pc.list_slice(cells, 0, 2).flatten()))
         parts.append(parse_rows(pc.list_slice(cells, 3, 6), lines[sound]))
     count = sum(map(len, parts)) // 3

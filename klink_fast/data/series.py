@@ -69,11 +69,11 @@ def parse_rows(rows: pa.ListArray, lines: Sequence[int] | np.ndarray) -> np.ndar
 
 
 def line_batches(path: Path) -> Iterator[tuple[np.ndarray, pa.Array]]:
-    """`content_lines` in batches: the lines' numbers, and their texts."""
+    """`content_lines` in batches: the lines' numbers, and their texts with ASCII spaces only."""
     numbers, texts, size = [], [], 0
     for number, line in content_lines(path, None):
         numbers.append(number)
-        texts.append(line)
+        texts.append(line if line.isascii() else " ".join(line.split()))
         if (size := size + len(line)) > _BATCH_CHARACTERS:
             yield np.array(numbers), pa.array(texts, pa.large_string())
             numbers, texts, size = [], [], 0

@@ -156,6 +156,17 @@ def test_publishing_merges_by_device_and_keeps_losing_rows(tmp_path):
     assert (page.read_text(encoding="utf-8"), chart.read_bytes()) == (text, picture)
 
 
+def test_random_shapes_are_summed_up_and_the_worst_comes_first():
+    results = Results()
+    for sensors, eager in ((2, 30), (3, 5), (4, 20)):
+        drawn = entry(Row("topk", Shape(sensors, 8, 1)), ours=10, eager=eager)
+        drawn.command += " --suite random"
+        results.put("CPU", drawn)
+    text = publish.device_section(results, "CPU")
+    assert "Slower than eager: 1. Speed-ups run from 0.50× to 3.0×, with median 2.00×." in text
+    assert text.index("topk/3x8") < text.index("topk/4x8") < text.index("topk/2x8")
+
+
 def test_the_command_measures_a_users_shape(tmp_path):
     arguments = ["bench", "info-nce", "--sensors", "4", "--length", "8", "--seconds", "0"]
     result = CliRunner().invoke(app, [*arguments, "--no-best", "--out", str(tmp_path / "r.json")])

@@ -211,6 +211,20 @@ def test_wisdm_with_its_broken_records(write):
     assert data.groups.tolist() == ["33"] * 3
 
 
+def test_columns_of_numbers_may_be_parted_by_any_space(write):
+    rows = [[1, cycle, *range(24)] for cycle in (1, 2)]
+    spelt = [
+        "".join(f"{space}{space.join(map(str, row))}{space}\n" for row in rows)
+        for space in (" ", "\t", " \u00a0")
+    ]
+    clean, *others = (read(write("train_FD001.txt", text), window=2).X.series for text in spelt)
+    assert clean[0].tolist() == [4, 4]
+    for other in others:
+        assert_array_equal(other, clean)
+    with pytest.raises(InputError, match="Line 2 has '2,5'"):
+        read(write("train_FD001.txt", spelt[0].replace("1 2 0", "1 2 2,5")), window=2)
+
+
 def test_isruc(write, tmp_path):
     names = ["C3_A2", "C4_A1", "F3_A2", "F4_A1", "O1_A2", "O2_A1", "LOC_A2", "ROC_A1", "X1", "X2"]
     wave = np.sin(np.arange(6000) * 2 * np.pi / 600)
