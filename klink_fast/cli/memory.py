@@ -1,8 +1,11 @@
-"""The C allocator's settings, which a command may change since the process is its own."""
+"""The allocator and the garbage collector, which a command may set since the process is its own."""
 
 import ctypes
+import gc
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # From malloc.h.
 
@@ -22,3 +25,17 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_MMAP_THRESHOLD, 2**25)
         mallopt(_TRIM_THRESHOLD, 2**30)
+
+
+@contextmanager
+def lasting_imports() -> Iterator[None]:
+    """Keep the collector from the objects made here, now and at exit.
+
+    Searching those of torch and scikit-learn would take a quarter of a short command's time.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

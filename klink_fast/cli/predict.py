@@ -7,6 +7,7 @@ import typer
 
 from klink_fast.cli import options
 from klink_fast.cli.console import figures, say, telling
+from klink_fast.cli.memory import lasting_imports
 
 
 def _open(run: str, device: str, file: str, **reading: Any) -> tuple[Any, Any]:
@@ -35,7 +36,8 @@ def predict(
     encoding: options.Encoding = None,
 ) -> None:
     """Predict each case of a file, as CSV. The file is read as the training file was."""
-    from klink_fast.estimators.predictions import predictions_csv, write_predictions
+    with lasting_imports():
+        from klink_fast.estimators.predictions import predictions_csv, write_predictions
 
     text = {"delimiter": delimiter, "decimal": decimal, "date_format": date_format}
     text |= {"format": format, "encoding": encoding}
@@ -62,8 +64,9 @@ def evaluate(
     encoding: options.Encoding = None,
 ) -> None:
     """Score a model on labelled data."""
-    from klink_fast.estimators.runs import finite_or_none
-    from klink_fast.estimators.saving import json_bytes
+    with lasting_imports():
+        from klink_fast.estimators.runs import finite_or_none
+        from klink_fast.estimators.saving import json_bytes
 
     text = {"delimiter": delimiter, "decimal": decimal, "date_format": date_format}
     text |= {"format": format, "encoding": encoding}

@@ -7,6 +7,7 @@ import typer
 
 from klink_fast.cli import options
 from klink_fast.cli.console import say
+from klink_fast.cli.memory import lasting_imports
 
 
 def report(
@@ -26,7 +27,8 @@ def report(
     data_folder: options.DataFolder = None,
 ) -> None:
     """Draw a run's curves, errors, graphs and features on one self-contained HTML page."""
-    from klink_fast.report import write_report
+    with lasting_imports():
+        from klink_fast.report import write_report
 
     path = write_report(
         run, out, data=data, data_folder=data_folder, against=against, cases=cases, device=device

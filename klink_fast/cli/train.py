@@ -7,6 +7,7 @@ import typer
 
 from klink_fast.cli import options
 from klink_fast.cli.console import figures, say, telling
+from klink_fast.cli.memory import lasting_imports
 from klink_fast.cli.options import keywords, reading
 
 
@@ -89,7 +90,8 @@ def train(
     encoding: options.Encoding = None,
 ) -> None:
     """Train a classifier or a regressor, and save it with its figures in a run folder."""
-    from klink_fast.estimators.runs import Origin, make_estimator
+    with lasting_imports():
+        from klink_fast.estimators.runs import Origin, make_estimator
 
     roles = {"label": label, "case": case, "group": group, "time": time}
     roles |= {"sensor": sensor, "value": value}

@@ -76,9 +76,11 @@ def _dense(query: Tensor, value: Tensor, windows: Windowing, decay: float) -> Te
     """The reference in fewer passes, which is what counts on a CPU."""
     (_, slots, sensors, _), (size, stride, number) = query.shape, windows
     nodes = size * sensors
-    starts = (torch.arange(number, device=query.device) * stride).clamp_max(slots - size)
-    held = (starts[:, None] + torch.arange(size, device=query.device)).flatten()
-    q, v = (x.index_select(1, held).reshape(-1, nodes, x.shape[3]) for x in (query, value))
+    if stride != size or slots != size * number:
+        held = [start + slot for start in windows.starts(slots) for slot in range(size)]
+        index = torch.tensor(held, device=query.device)
+        query, value = query.index_select(1, index), value.index_select(1, index)
+    q, v = (x.reshape(-1, nodes, x.shape[3]) for x in (query, value))
     no_diagonal = q.new_full((nodes,), -math.inf).diag()
     weights = F.leaky_relu_(torch.baddbmm(no_diagonal, q, q.mT)).softmax(-1)
     out = torch.baddbmm(v, weights * reference.decay_table(size, sensors, decay, weights), v)

@@ -96,13 +96,13 @@ class Predictor:
 
     def _batched(self, cases: Cases, size: int) -> np.ndarray:
         if cases.starts is None:
-            batches: Any = cases.x.split(size)
+            batches: Any = cases.x.split(size) if size < len(cases) else [cases.x]
         else:
             feed = Feed(cases, cases.x.device)
             index = torch.arange(len(cases), device=feed.home)
             batches = (feed.cut(part).x for part in index.split(size))
         outputs = [self._function(x.to(self._device, self._dtype)) for x in batches]
-        return _to_numpy(torch.cat(outputs))
+        return _to_numpy(outputs[0] if len(outputs) == 1 else torch.cat(outputs))
 
     def _replayed(self, x: Tensor) -> np.ndarray:
         x = x.to(self._device, self._dtype)
