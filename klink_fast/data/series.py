@@ -61,7 +61,7 @@ def parse_rows(rows: pa.ListArray, lines: Sequence[int] | np.ndarray) -> np.ndar
         return _finite(cells)
     except pa.ArrowInvalid:
         cell = _first_unreadable(cells)
-        row = np.cumsum(rows.value_lengths()).searchsorted(cell, "right")
+        row = int(np.cumsum(rows.value_lengths()).searchsorted(cell, "right"))
         raise InputError(
             f"Line {lines[row]} has {quoted(cells[cell].as_py())} where a finite number should "
             "be. Write a missing value as ?."
