@@ -49,8 +49,9 @@ def window_attention(
     nodes = windows.size * query.shape[2]
     if use_triton(backend, query, obstacle=obstacle if too_wide else "") and nodes > 1:
         return _fused(query, value, *windows, decay)[0]
-    small = small_on_a_cpu(query, query.shape[0] * windows.number * nodes**2)
-    if nodes > DENSE_NODES and not small and not torch.compiler.is_exporting():
+    scores = query.shape[0] * windows.number * nodes**2
+    # An export must not ask how many cases there are, or it would hold for only some batches.
+    if not (nodes <= DENSE_NODES or torch.compiler.is_exporting() or small_on_a_cpu(query, scores)):
         return _chunked(query, value, *windows, decay)
     plain = _dense if query.is_cpu and nodes > 1 else reference.window_attention
     return plain(query, value, windows, decay).to(dtype)

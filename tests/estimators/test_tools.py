@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from klink_fast import load
+from klink_fast import KLinkClassifier, load
 from klink_fast.estimators.networks import BACKBONES
 from tests.estimators.make_saved import SAVED, inputs
 from tests.estimators.support import outputs
@@ -42,6 +42,18 @@ def test_onnx_takes_raw_readings_in_any_batch(backbone, tmp_path):
     classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
     assert classes == (model.classes_.tolist() if hasattr(model, "classes_") else None)
     assert str(SAVED.parents[2]).encode() not in (tmp_path / "model.onnx").read_bytes()
+
+
+@pytest.mark.parametrize("backbone", ["fcstgnn", "todynet"])
+def test_onnx_takes_any_batch_of_many_sensors(backbone, tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    X = np.random.default_rng(0).normal(size=(100, 40, 20)).astype(np.float32)
+    model = KLinkClassifier(backbone=backbone, alignment="none", epochs=1, members=1, device="cpu")
+    model.fit(X[:8], np.arange(8) % 2).export_onnx(tmp_path / "model.onnx")
+    session = runtime.InferenceSession(tmp_path / "model.onnx", providers=["CPUExecutionProvider"])
+    for part in (X[:1], X):
+        answer = session.run(None, {"x": part})[0]
+        np.testing.assert_allclose(answer, model.predict_proba(part), 1e-4, 1e-6)
 
 
 def test_the_lightning_example_learns(tmp_path, monkeypatch):
