@@ -56,6 +56,7 @@ def default_plan(backbone: str, shape: tuple[int, int, int], classifies: bool) -
         epochs=min(max(math.ceil(effort / math.sqrt(cases)), 4), 200),
         batch_size=min(max(cases // 100, 16), 100),
         averaging=0.05,
+        unaugmented=1 / 3,
     )
     if backbone == "todynet":
         options = _todynet_options(sensors, length)

@@ -28,7 +28,7 @@ class Adam:
     def __init__(self, model: nn.Module, recipe: Recipe, device: torch.device) -> None:
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.rate = torch.zeros((), dtype=torch.float32, device=device)
-        self._steps = torch.zeros_like(self.rate)
+        self.steps = torch.zeros_like(self.rate)
         self._means = {name: torch.zeros_like(p) for name, p in self.parameters.items()}
         self._squares = {name: torch.zeros_like(p) for name, p in self.parameters.items()}
         self._kernel = torch._fused_adamw_ if recipe.decoupled else torch._fused_adam_
@@ -39,7 +39,7 @@ class Adam:
 
     def state(self) -> dict[str, Tensor]:
         return {
-            "steps": self._steps,
+            "steps": self.steps,
             **{f"mean/{name}": tensor for name, tensor in self._means.items()},
             **{f"square/{name}": tensor for name, tensor in self._squares.items()},
         }
@@ -53,7 +53,7 @@ class Adam:
 
     @torch.no_grad()
     def step(self, gradients: dict[str, Tensor]) -> None:
-        self._steps.add_(1)
+        self.steps.add_(1)
         for (decay, _), group in self._groups.items():
             if names := [name for name in group if name in gradients]:
                 self._kernel(
@@ -62,7 +62,7 @@ class Adam:
                     [self._means[name] for name in names],
                     [self._squares[name] for name in names],
                     [],
-                    [self._steps] * len(names),
+                    [self.steps] * len(names),
                     lr=self.rate,
                     beta1=0.9,
                     beta2=0.999,

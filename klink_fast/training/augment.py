@@ -5,6 +5,22 @@ from torch import Tensor
 
 from klink_fast.training.recipe import Recipe
 
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+
+
+def augment_step(x: Tensor, recipe: Recipe, step: Tensor) -> Tensor:
+    """`augment`, or `x` itself at the recipe's share of the steps. `step` is on the device.
+
+    Cropping lowers every frequency and noise raises every spread, so a network that meets no case
+    as it really is misjudges them all. Whole batches are spared, and the same ones in every
+    process, so that BatchNorm too sees what it will see in prediction.
+    """
+    changed = augment(x, recipe)
+    if changed is x or not recipe.unaugmented:
+        return changed
+    # These fractions spread evenly, and have no period that an epoch's length could match.
+    return torch.where((step.double() * _GOLDEN_RATIO).frac() < recipe.unaugmented, x, changed)
+
 
 def augment(x: Tensor, recipe: Recipe) -> Tensor:
     """`x`, (cases, sensors, time), with the recipe's augmentations drawn anew for each case."""

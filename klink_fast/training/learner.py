@@ -11,7 +11,7 @@ from klink_fast.errors import InputError
 from klink_fast.ops.backends import sum_dtype
 from klink_fast.training import processes
 from klink_fast.training.adam import Adam
-from klink_fast.training.augment import augment
+from klink_fast.training.augment import augment_step
 from klink_fast.training.cases import Feed
 from klink_fast.training.recipe import Recipe
 
@@ -89,7 +89,7 @@ class Learner:
         """
         x, y, label_index = self.feed.open(*fetched)
         assert y is not None
-        x = augment(x.to(self._dtype), self.recipe)
+        x = augment_step(x.to(self._dtype), self.recipe, self.adam.steps)
         # Autocast's cache of cast weights would outlive a capture.
         autocast = torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False)
         with autocast if self._bfloat16 else nullcontext():

@@ -40,6 +40,7 @@ class Recipe:
         shift: move each case in time by up to this share of its length.
         crop: cut up to this share of each case's length, and stretch the rest.
         sensor_dropout: the chance that a sensor of a case reads zero.
+        unaugmented: the share of the batches that get none of those five changes.
         select: which epoch is kept if there are validation cases: that of their lowest "loss",
             that of their highest "accuracy", or the "last".
         patience: stop after so many epochs with no gain on the validation cases.
@@ -61,6 +62,7 @@ class Recipe:
     shift: float = 0.0
     crop: float = 0.0
     sensor_dropout: float = 0.0
+    unaugmented: float = 0.0
     select: Literal["loss", "accuracy", "last"] = "loss"
     patience: int | None = None
     precision: Literal["auto", "float32", "bfloat16"] = "auto"

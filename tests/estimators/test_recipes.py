@@ -33,6 +33,24 @@ def test_the_stride_hears_vibrations_that_its_means_erase():
     assert model.score(X[32:], period[32:]) == 1
 
 
+def test_the_default_crop_leaves_close_frequencies_apart():
+    random = np.random.default_rng(0)
+    cycles = np.resize([5, 6, 7], 240)
+    phase = cycles[:, None, None] * np.arange(32) / 32 + random.random((240, 2, 1))
+    X = np.sin(2 * np.pi * phase) + random.normal(size=phase.shape) * 0.2
+    model = TodyNetClassifier(epochs=30, members=1, device="cpu").fit(X[:96], cycles[:96])
+    assert model.score(X[96:], cycles[96:]) > 0.95
+
+
+def test_the_default_noise_leaves_a_faint_vibration_measurable():
+    random = np.random.default_rng(0)
+    strength = random.uniform(0.02, 0.22, 300)
+    X = np.sin(2 * np.pi * (np.arange(48) / 48 + random.random((300, 3, 1))))
+    X += random.normal(size=X.shape) * strength[:, None, None]
+    model = TodyNetRegressor(epochs=25, members=1, device="cpu").fit(X[:200], strength[:200])
+    assert model.score(X[200:], strength[200:]) > 0.85
+
+
 def test_a_strided_model_exports(tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     X, y = easy()

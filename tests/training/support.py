@@ -28,6 +28,7 @@ EVERYTHING = Recipe(
     shift=0.1,
     crop=0.1,
     sensor_dropout=0.1,
+    unaugmented=0.3,
 )
 
 

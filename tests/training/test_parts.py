@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from klink_fast.errors import InputError
 from klink_fast.training import KLINK_PAPER, TODYNET_PAPER, Cases, Predictor, Recipe, metrics
-from klink_fast.training.augment import augment
+from klink_fast.training.augment import augment, augment_step
 from tests.training.support import EVERYTHING, arrays, klink, plain, with_room_for
 
 
@@ -89,6 +89,18 @@ def test_each_augmentation_does_what_it_says():
     assert slopes.std(2).max() < 1e-4
     assert 0.5 <= slopes.min() < 0.52
     assert 0.98 < slopes.max() <= 1.0001
+
+
+@pytest.mark.parametrize("first", [0, 10**7])
+def test_whole_batches_are_spared_evenly_at_every_place_in_an_epoch(first):
+    x, recipe = torch.zeros(4, 2, 5), Recipe(noise=1, unaugmented=1 / 3)
+    steps = torch.arange(first, first + 360, dtype=torch.float32)
+    same = torch.stack([augment_step(x, recipe, step) == x for step in steps]).flatten(1)
+    assert torch.equal(same.all(1), same.any(1))
+    for batches in (1, 2, 3, 6):
+        shares = same[:, 0].view(-1, batches).float().mean(0)
+        assert shares.tolist() == pytest.approx([1 / 3] * batches, abs=0.05)
+    assert not any(torch.equal(augment_step(x, Recipe(noise=1), step), x) for step in steps)
 
 
 @given(st.integers(1, 9), st.floats(0, 0.99), st.floats(0, 0.99))
