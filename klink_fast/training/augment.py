@@ -15,6 +15,7 @@ def augment_step(x: Tensor, recipe: Recipe, step: Tensor) -> Tensor:
     as it really is misjudges them all. Whole batches are spared, and the same ones in every
     process, so that BatchNorm too sees what it will see in prediction.
     """
+    # A CUDA graph cannot branch on the step, so a spared batch is augmented too.
     changed = augment(x, recipe)
     if changed is x or not recipe.unaugmented:
         return changed
