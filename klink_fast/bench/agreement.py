@@ -26,13 +26,26 @@ TRIES = 3
 Answer = tuple[list[Tensor], list[Tensor]]
 
 
-def check(row: Row, side: str, device: torch.device) -> dict[str, Any]:
+def check(row: Row, side: str, device: torch.device, share: float = 1.0) -> dict[str, Any]:
     """Compare outputs and gradients with the reference's in exact float32, with dropout off.
+
+    Args:
+        share: of a card's memory, which the comparison may take.
 
     Returns:
         "agrees"; "error" and "allowed", both relative, for the array nearest to its limit, and
         "where" that is; "tries"; and "batch", which is halved while memory runs out.
     """
+    if device.type != "cuda":
+        return _check(row, side, device)
+    torch.cuda.set_per_process_memory_fraction(share, device)
+    try:
+        return _check(row, side, device)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0, device)
+
+
+def _check(row: Row, side: str, device: torch.device) -> dict[str, Any]:
     while True:
         try:
             for seed in range(TRIES):

@@ -21,13 +21,19 @@ SAMPLE_SECONDS = 0.005
 
 
 def measure(
-    row: Row, side: str, device: torch.device, seconds: float, capture: bool = True
+    row: Row,
+    side: str,
+    device: torch.device,
+    seconds: float,
+    capture: bool = True,
+    warm: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
     """The "first_ms", the median "ms" and the "peak_bytes" of a side, and the library's floor.
 
     Args:
         seconds: about how long to keep timing.
         capture: False forgoes the CUDA graph.
+        warm: is called between warming up and timing.
     """
     if row.is_epoch and side == "ours":
         return {"ms": fits.trainer_step_ms(row, device)}
@@ -36,6 +42,8 @@ def measure(
             first = _seconds(call, call.wait, 1)
             return {"first_ms": 1e3 * first, "ms": 1e3 * _median_seconds(call, call.wait, seconds)}
         record = warm_up(call, capture)
+        warm()
+        await_idle(device)
         record["ms"] = 1e3 * _median_seconds(call, call.wait, seconds)
         return record | (floor(call, row.precision) if side == "ours" else {})
 
@@ -48,6 +56,20 @@ def warm_up(call: Call, capture: bool = True) -> dict[str, Any]:
     if capture and call.capturable:
         first += _seconds(call.capture, call.wait, 1)
     return {"first_ms": 1e3 * first, "peak_bytes": peak}
+
+
+def await_idle(device: torch.device) -> None:
+    """Wait, for three seconds at most, until a card has no other process's work left.
+
+    While it has, a tiny kernel now and then waits for a whole time slice.
+    """
+    if device.type != "cuda":
+        return
+    cell = torch.zeros(1, device=device)
+    start = delayed = perf_counter()
+    while perf_counter() < min(delayed + 0.02, start + 3):
+        if _seconds(cell.zero_, torch.cuda.synchronize, 1) > 5e-4:
+            delayed = perf_counter()
 
 
 def _seconds(work: Callable[[], Any], wait: Callable[[], None], calls: int) -> float:
@@ -115,7 +137,9 @@ def _limits(device: torch.device, precision: str) -> tuple[float, float]:
     return 2 * size**3 / product, 2 * source.nbytes / copy
 
 
-def kernels(row: Row, device: torch.device, calls: int = 3) -> list[dict[str, Any]]:
+def kernels(
+    row: Row, device: torch.device, calls: int = 3, warm: Callable[[], None] = lambda: None
+) -> list[dict[str, Any]]:
     """Each kernel of the library's call, with its launches and time, the longest first.
 
     On a CPU they are PyTorch's operators.
@@ -124,6 +148,8 @@ def kernels(row: Row, device: torch.device, calls: int = 3) -> list[dict[str, An
     activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * gpu]
     with prepared(row, Manner.of(row, "ours"), device) as call:
         _seconds(call, call.wait, 2)
+        warm()
+        await_idle(device)
         with profile(activities=activities) as profiler:
             _seconds(call, call.wait, calls)
     found = [

@@ -39,10 +39,11 @@ class Bench:
         if "failed" in facts:
             raise UnavailableError(facts["failed"])
         self.worker.device, self.name = facts["device"], facts["name"]
+        self.card_bytes: int | None = facts.get("memory")
         self.kind = facts["device"].partition(":")[0]
         self.results, self.seconds = results, seconds
         self.best = self.kind == "cuda" if best is None else best
-        self._origin = {"versions": facts["versions"], "command": command}
+        self.origin = {"versions": facts["versions"], "command": command}
 
     def close(self) -> None:
         self.worker.close()
@@ -65,7 +66,7 @@ class Bench:
         """
         for row in rows:
             earlier = self.results.entry(self.name, row.name) if resume else None
-            entry = earlier or Entry(row, {}, **self._origin)
+            entry = earlier or Entry(row, {}, **self.origin)
             if retry:
                 entry.sides = {side: each for side, each in entry.sides.items() if "ms" in each}
             for side in row.sides(self.best):
@@ -73,17 +74,18 @@ class Bench:
                     continue
                 if stop():
                     return False
-                entry.sides[side] = self._side(row, side)
+                entry.sides[side] = self.side(row, side)
                 self.results.put(self.name, entry)
             done(entry)
         return True
 
-    def _side(self, row: Row, side: str) -> dict[str, Any]:
+    def side(self, row: Row, side: str, share: float = 1.0) -> dict[str, Any]:
+        """One side's record, which is not saved. Its check takes `share` of a card's memory."""
         # Timed first, or the check would have made the first call.
         record = self._whole_run(row, side) if row.is_fit else self._calls(row, side)
         if not row.checks(side) or "failed" in record:
             return record
-        verdict = self.worker.ask("check", row, side=side)
+        verdict = self.worker.ask("check", row, side=side, share=share)
         if "failed" in verdict:
             return {"failed": f"it could not be checked: {verdict['failed']}"}
         if not verdict["agrees"]:

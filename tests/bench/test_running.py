@@ -193,7 +193,8 @@ def test_the_gpu_command_runs_every_stage_and_resumes(tmp_path, monkeypatch):
     sanitizer.write_text('#!/bin/sh\necho "$2 found an error"\n[ "$2" = memcheck ] || exit $4\n')
     sanitizer.chmod(0o755)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    arguments = [str(out), "--quick", "--no-best", "--shapes", "1", "--tests", str(tests)]
+    arguments = [str(out), "--quick", "--shapes", "1", "--tests", str(tests), "--jobs", "2"]
+    arguments += ["--sides", "ours", "eager"]
     stages = ["--stages", "headline", "profile", "rows", "shapes", "tests"]
     assert gpu.main([*arguments, *stages, "--sanitize", "--sanitizer", str(sanitizer)]) == 1
     (parts,) = json.loads(out.read_bytes())["devices"].values()
