@@ -39,6 +39,14 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _same_threads():
+    """Numba resets OpenMP's thread count as it starts, and sums round by how they are split."""
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture
 def nan_buffers():
     """Fresh buffers hold NaN, so that a kernel which skips an element is caught."""

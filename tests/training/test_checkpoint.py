@@ -105,11 +105,12 @@ def test_the_schedule_patience_and_klinks_heads_resume_too(tmp_path, run, step):
 
 
 KILLED_WHILE_SAVING = """
-import os, signal, sys
+import os, signal, sys, torch
 from dataclasses import replace
 from klink_fast.training import fit
 from tests.training.support import CPU, full_run
 
+torch.set_num_threads(int(sys.argv[2]))
 saves = iter(range(1, 99))
 os.fsync = lambda _: next(saves) == 5 and os.kill(os.getpid(), signal.SIGKILL)
 fit(full_run(folder=sys.argv[1]), replace(CPU, checkpoint_seconds=0))
@@ -118,7 +119,7 @@ fit(full_run(folder=sys.argv[1]), replace(CPU, checkpoint_seconds=0))
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 def test_sigkill_in_the_middle_of_a_save_loses_one_step(tmp_path, unbroken):
-    command = [sys.executable, "-c", KILLED_WHILE_SAVING, tmp_path]
+    command = [sys.executable, "-c", KILLED_WHILE_SAVING, tmp_path, str(torch.get_num_threads())]
     child = subprocess.run(command, cwd=Path(__file__).parents[2], timeout=300)
     assert child.returncode == -signal.SIGKILL
     assert list(tmp_path.glob(".*.partial"))
