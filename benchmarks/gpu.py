@@ -47,7 +47,7 @@ def bytes_of(row, side):
 
 
 def bytes_of_tests(file):
-    return 30e9 if b"needs_memory" in file.read_bytes() else 0
+    return 25e9 if b"needs_memory" in file.read_bytes() else 0
 
 
 class Campaign:

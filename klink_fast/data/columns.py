@@ -194,11 +194,11 @@ def check_sensor(
     if np.isnan(values).any():
         # An empty cell must not hide what a column is.
         values = pd.Series(values).ffill().bfill().fillna(0).to_numpy()
-    whole = (values == np.trunc(values)).all()
-    changes = np.diff(values)
-    first = changes[:_GLANCE][same_recording[:_GLANCE]]
-    if not whole and (first < 0).any():
+    opening = values[: _GLANCE + 1]
+    whole = (opening == np.trunc(opening)).all() and (values == np.trunc(values)).all()
+    if not whole and (np.diff(opening)[same_recording[:_GLANCE]] < 0).any():
         return
+    changes = np.diff(values)
     steps = changes[same_recording]
     if whole and _is_named(name, _OTHER_ID):
         raise not_a_sensor(name, "is named like an id", "case", "group")

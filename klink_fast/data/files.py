@@ -17,6 +17,8 @@ from klink_fast.data.limits import check_size
 from klink_fast.data.messages import listing
 from klink_fast.errors import InputError
 
+#: About how much text is parsed at a time.
+BATCH_CHARACTERS = 2**20
 # What the parsers and decompressors raise on a damaged file.
 _DAMAGE = (
     ValueError,
@@ -120,16 +122,28 @@ def open_text(path: Path, encoding: str | None = None, errors: str = "strict") -
     return io.TextIOWrapper(open_bytes(path), encoding or "utf-8-sig", errors)
 
 
-def content_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
-    """Number and text of each line that is neither blank nor a comment."""
+def content_batches(path: Path, encoding: str | None) -> Iterator[tuple[list[int], list[str]]]:
+    """Numbers and texts of the lines that are neither blank nor comments, many at a time."""
     # The archives' comments are in several encodings, so only the other lines must decode.
     with open_text(path, encoding, errors="replace") as text:
-        for number, line in enumerate(text, 1):
-            if line.lstrip()[:1] in "#%":
-                continue
-            if "\ufffd" in line:
-                raise UnicodeError(f"line {number}")
-            yield number, line.rstrip("\n")
+        first = 1
+        while block := text.read(BATCH_CHARACTERS) + text.readline():
+            lines = block.removesuffix("\n").split("\n")
+            numbers = [n for n, line in enumerate(lines, first) if line.lstrip()[:1] not in "#%"]
+            kept = lines if len(numbers) == len(lines) else [lines[n - first] for n in numbers]
+            if "\ufffd" in block:
+                for number, line in zip(numbers, kept, strict=True):
+                    if "\ufffd" in line:
+                        raise UnicodeError(f"line {number}")
+            first += len(lines)
+            if kept:
+                yield numbers, kept
+
+
+def content_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
+    """`content_batches`, a line at a time."""
+    for numbers, lines in content_batches(path, encoding):
+        yield from zip(numbers, lines, strict=True)
 
 
 def find_file(folder: Path, name: str) -> Path | None:

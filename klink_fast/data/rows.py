@@ -38,6 +38,9 @@ def in_order(table: pd.DataFrame, roles: Roles, decimal: str, date_format: str |
         return Rows(table, recording, None)[np.argsort(recording, kind="stable")]
     written = stamps(table, roles)
     times = _times(written, decimal, date_format)
+    turns = np.diff(recording)
+    if ((turns > 0) | ((turns == 0) & (times[1:] > times[:-1]))).all():
+        return Rows(table, recording, times)
     series = [recording, pd.factorize(table[roles.sensor])[0]] if roles.sensor else [recording]
     steps = pd.Series(times).groupby(series).diff()
     direction = -1 if (steps < 0).sum() > RARE * (steps > 0).sum() else 1

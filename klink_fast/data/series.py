@@ -9,14 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from klink_fast.data.files import content_lines
+from klink_fast.data.files import BATCH_CHARACTERS, content_batches
 from klink_fast.data.limits import check_size
 from klink_fast.data.messages import quoted
 from klink_fast.errors import InputError
 
 MISSING = ["", "?", "NaN", "nan", "NAN", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"]
 NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
-_BATCH_CHARACTERS = 2**20
 
 
 def without_missing(cells: pa.Array) -> pa.Array:
@@ -69,16 +68,11 @@ def parse_rows(rows: pa.ListArray, lines: Sequence[int] | np.ndarray) -> np.ndar
 
 
 def line_batches(path: Path) -> Iterator[tuple[np.ndarray, pa.Array]]:
-    """`content_lines` in batches: the lines' numbers, and their texts with ASCII spaces only."""
-    numbers, texts, size = [], [], 0
-    for number, line in content_lines(path, None):
-        numbers.append(number)
-        texts.append(line if line.isascii() else " ".join(line.split()))
-        if (size := size + len(line)) > _BATCH_CHARACTERS:
-            yield np.array(numbers), pa.array(texts, pa.large_string())
-            numbers, texts, size = [], [], 0
-    if texts:
-        yield np.array(numbers), pa.array(texts, pa.large_string())
+    """`content_batches` as arrays, with ASCII spaces only."""
+    for numbers, lines in content_batches(path, None):
+        if not all(map(str.isascii, lines)):
+            lines = [" ".join(line.split()) for line in lines]
+        yield np.array(numbers), pa.array(lines, pa.large_string())
 
 
 class SeriesParser:
@@ -97,7 +91,7 @@ class SeriesParser:
         self._lines.append(line)
         self._batch.append(case)
         self._batch_size += len(case)
-        if self._batch_size > _BATCH_CHARACTERS:
+        if self._batch_size > BATCH_CHARACTERS:
             self._flush()
 
     def _flush(self) -> None:

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from numpy.testing import assert_array_equal
 
-from klink_fast.data import demo_data, limits, read
+from klink_fast.data import demo_data, files, limits, read
 from klink_fast.errors import InputError
 from tests.data.fuzz_ts import attempt
 
@@ -171,3 +171,17 @@ def test_the_demo_is_aeons_basic_motions():
         assert_array_equal(data.X, X.astype(np.float32))
         assert np.char.lower(data.y).tolist() == np.char.lower(y).tolist()
         assert data.description.labels["Badminton"] == "playing badminton"
+
+
+@given(
+    st.lists(st.sampled_from(["", "  ", "# a", " % b", "1,2", "x\u2028y", "3\f4"]), max_size=12),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.integers(1, 9),
+)
+def test_lines_keep_their_numbers_wherever_a_batch_ends(tmp_path_factory, lines, ending, size):
+    path = tmp_path_factory.mktemp("lines") / "a.txt"
+    path.write_bytes(ending.join(lines).encode())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(files, "BATCH_CHARACTERS", size)
+        found = list(files.content_lines(path, None))
+    assert found == [(n, line) for n, line in enumerate(lines, 1) if line[:1].isalnum()]
