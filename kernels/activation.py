@@ -7,7 +7,8 @@ its gradient. Nodes past `real` are padding: they are left out of every sum, and
 No dropout mask is stored. Philox draws two keys for each case and channel from a seed on the
 device, and each element hashes its place with them, so every pass finds the same mask.
 
-Tiles are channels by (time, node) columns. Both kernels are bound by bytes.
+Tiles are channels by (time, node) columns. A program keeps its channels and nodes and moves along
+time, so its loop divides nothing. Both kernels are bound by bytes, and the hash comes close.
 """
 
 from typing import NamedTuple
@@ -30,22 +31,22 @@ class Dropout(NamedTuple):
 
 
 @triton.jit
-def _place(
-    channels: tl.tensor, columns: tl.tensor, TILE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """This program's case and channels, and the range of its columns."""
+def _place(steps: tl.tensor, channels: tl.tensor, nodes: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    """This program's case and channels, each column's first step and its node, and its turns.
+
+    TILE holds the channels, steps and nodes of a tile, and the most tiles that a program takes.
+    """
     program = tl.program_id(0)
-    channel_tiles = tl.cdiv(channels, TILE[0])
-    chunks = tl.cdiv(columns, TILE[1] * TILE[2])
+    channel_tiles, node_tiles = tl.cdiv(channels, TILE[0]), tl.cdiv(nodes, TILE[2])
+    chunks = tl.cdiv(steps, TILE[1] * TILE[3])
     c = program % channel_tiles * TILE[0] + tl.arange(0, TILE[0])
     program //= channel_tiles
-    start = program % chunks * (TILE[1] * TILE[2])
-    return (
-        (program // chunks).to(tl.int64),
-        c,
-        start,
-        tl.minimum(start + TILE[1] * TILE[2], columns),
-    )
+    columns = tl.arange(0, TILE[1] * TILE[2])
+    n = program % node_tiles * TILE[2] + columns % TILE[2]
+    program //= node_tiles
+    start = program % chunks * (TILE[1] * TILE[3])
+    turns = tl.minimum(tl.cdiv(steps - start, TILE[1]), TILE[3])
+    return (program // chunks).to(tl.int64), c, start + columns // TILE[2], n, turns
 
 
 @triton.jit
@@ -54,6 +55,11 @@ def _offsets(
 ) -> tl.tensor:
     across = b * strides[0] + t.to(tl.int64) * strides[1] + n.to(tl.int64) * strides[3]
     return across[None, :] + c.to(tl.int64)[:, None] * strides[2]
+
+
+@triton.jit
+def _moved(strides: tl.tuple, turn: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    return tl.cast(turn, tl.int64) * TILE[1] * strides[1]
 
 
 @triton.jit
@@ -68,11 +74,11 @@ def _keys(seed: tl.tensor, stream: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _kept(first: tl.tensor, second: tl.tensor, columns: tl.tensor, cut: tl.tensor) -> tl.tensor:
+def _kept(keys: tl.tuple, columns: tl.tensor, cut: tl.tensor) -> tl.tensor:
     # Two rounds of xor-shift and multiply, with the multipliers of Chris Wellons's lowbias32.
-    bits = columns.to(tl.uint32)[None, :] * 0x2545F491 + first
+    bits = columns.to(tl.uint32)[None, :] * 0x2545F491 + keys[0]
     bits = (bits ^ (bits >> 16)) * 0x7FEB352D
-    bits = ((bits ^ (bits >> 15)) + second) * 0x846CA68B
+    bits = ((bits ^ (bits >> 15)) + keys[1]) * 0x846CA68B
     return (bits >> 8).to(tl.int32) >= cut
 
 
@@ -93,32 +99,34 @@ def _sums(
     GATED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    b, c, start, stop = _place(channels, steps * nodes, TILE)
+    b, c, t, n, turns = _place(steps, channels, nodes, TILE)
     centre = _per_channel(table, 0, c, channels)
     if GATED:
         scale, bias = _per_channel(table, 1, c, channels), _per_channel(table, 2, c, channels)
     if seed is not None:
-        first, second = _keys(seed, b * channels + c)
-    plain = tl.full((TILE[0], TILE[1]), 0.0, tl.float32)
-    weighted = tl.full((TILE[0], TILE[1]), 0.0, tl.float32)
-    for column in range(start, stop, TILE[1]):
-        columns = column + tl.arange(0, TILE[1])
-        t, n = columns // nodes, columns % nodes
-        inside = (c < channels)[:, None] & (t < steps)[None, :]
-        value = tl.load(x + _offsets(x_strides, b, c, t, n), mask=inside, other=0.0)
+        keys = _keys(seed, b * channels + c)
+    plain = tl.full((TILE[0], TILE[1] * TILE[2]), 0.0, tl.float32)
+    weighted = tl.full((TILE[0], TILE[1] * TILE[2]), 0.0, tl.float32)
+    x += _offsets(x_strides, b, c, t, n)
+    for turn in range(turns):
+        now = t + turn * TILE[1]
+        counted = (now < steps)[None, :]
+        inside = (c < channels)[:, None] & (n < nodes)[None, :] & counted
+        value = tl.load(x + _moved(x_strides, turn, TILE), mask=inside, other=0.0)
         centred = value.to(tl.float32) - centre
-        counted = inside & (n < real)[None, :]
         weight = centred
         if GATED:
             counted &= ~(centred * scale + bias <= 0)
-            weight = tl.full((TILE[0], TILE[1]), 1.0, tl.float32)
+            weight = 1.0
         if seed is not None:
-            counted &= _kept(first, second, columns, cut)
+            counted &= _kept(keys, t * nodes + n + turn * TILE[1] * nodes, cut)
         if grad is not None:
-            offsets = _offsets(grad_strides, b, c, t, n)
+            offsets = _offsets(grad_strides, b, c, t, n) + _moved(grad_strides, turn, TILE)
             weight = tl.load(grad + offsets, mask=inside, other=0.0).to(tl.float32)
-        plain += tl.where(counted, weight, 0.0)
-        weighted += tl.where(counted, weight * centred, 0.0)
+        plain = tl.where(counted, plain + weight, plain)
+        weighted = tl.where(counted, weighted + weight * centred, weighted)
+    plain = tl.where((n < real)[None, :], plain, 0.0)
+    weighted = tl.where((n < real)[None, :], weighted, 0.0)
     partial += (tl.program_id(0) // tl.cdiv(channels, TILE[0])).to(tl.int64) * 2 * channels
     tl.store(partial + c, tl.sum(plain, 1), mask=c < channels)
     tl.store(partial + channels + c, tl.sum(weighted, 1), mask=c < channels)
@@ -142,7 +150,7 @@ def _apply(
     real: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    b, c, start, stop = _place(channels, steps * nodes, TILE)
+    b, c, t, n, turns = _place(steps, channels, nodes, TILE)
     centre = _per_channel(table, 0, c, channels)
     scale, bias = _per_channel(table, 1, c, channels), _per_channel(table, 2, c, channels)
     if grad is not None:
@@ -150,35 +158,42 @@ def _apply(
         if grad_strides is None:
             upstream = _per_channel(grad, b, c, channels)
     if seed is not None:
-        first, second = _keys(seed, b * channels + c)
-    for column in range(start, stop, TILE[1]):
-        columns = column + tl.arange(0, TILE[1])
-        t, n = columns // nodes, columns % nodes
-        inside = (c < channels)[:, None] & (t < steps)[None, :]
-        value = tl.load(x + _offsets(x_strides, b, c, t, n), mask=inside, other=0.0)
+        keys = _keys(seed, b * channels + c)
+    x += _offsets(x_strides, b, c, t, n)
+    out += _offsets(out_strides, b, c, t, n)
+    for turn in range(turns):
+        now = t + turn * TILE[1]
+        inside = (c < channels)[:, None] & ((n < nodes) & (now < steps))[None, :]
+        value = tl.load(x + _moved(x_strides, turn, TILE), mask=inside, other=0.0)
         centred = value.to(tl.float32) - centre
         normal = centred * scale + bias
         # Written so that NaN passes, as it does through torch.relu.
         passes = ~(normal <= 0)
         if seed is not None:
-            passes &= _kept(first, second, columns, cut)
+            passes &= _kept(keys, t * nodes + n + turn * TILE[1] * nodes, cut)
         if grad is None:
-            result = tl.where(passes, normal * boost, 0.0)
+            result = tl.where(passes & (n < real)[None, :], normal * boost, 0.0)
         else:
             if grad_strides is not None:
-                offsets = _offsets(grad_strides, b, c, t, n)
+                offsets = _offsets(grad_strides, b, c, t, n) + _moved(grad_strides, turn, TILE)
                 upstream = tl.load(grad + offsets, mask=inside, other=0.0).to(tl.float32)
-            result = scale * (tl.where(passes, upstream * boost, 0.0) - level - slope * centred)
-        result = narrow(tl.where((n < real)[None, :], result, 0.0), out.dtype.element_ty)
-        tl.store(out + _offsets(out_strides, b, c, t, n), result, mask=inside)
+            result = -(scale * slope) * centred - scale * level
+            result = tl.where(passes, upstream * (scale * boost) + result, result)
+            result = tl.where((n < real)[None, :], result, 0.0)
+        result = narrow(result, out.dtype.element_ty)
+        tl.store(out + _moved(out_strides, turn, TILE), result, mask=inside)
 
 
-def _plan(x: Tensor) -> tuple[tuple[int, int, int], int, int]:
+def _plan(x: Tensor) -> tuple[tuple[int, int, int, int], int, int]:
     """The tile, with its long side on the contiguous axis, and the chunks and programs it makes."""
     cases, steps, channels, nodes = x.shape
     rows = tile(channels, 64 if x.stride(2) == 1 else 8, least=2)
-    tiles = (rows, min(256, 2048 // rows), _TILES_PER_PROGRAM)
-    chunks = triton.cdiv(steps * nodes, tiles[1] * tiles[2])
+    columns = min(256, 2048 // rows)
+    width = columns
+    while -nodes % width > nodes // 8:
+        width //= 2
+    tiles = (rows, columns // width, width, _TILES_PER_PROGRAM)
+    chunks = triton.cdiv(steps, tiles[1] * tiles[3]) * triton.cdiv(nodes, width)
     return tiles, chunks, cases * chunks * triton.cdiv(channels, rows)
 
 

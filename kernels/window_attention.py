@@ -128,20 +128,39 @@ def _forward(
     tl.store(log_totals + place + rows, tl.log2(total), rows < sensors)
 
 
-@triton.jit(do_not_specialize=["count"])
-def _row_products(
+@triton.jit(do_not_specialize=["sensors"])
+def _row_constants(
+    constants: tl.tensor,
     grad: tl.tensor,
     message: tl.tensor,
-    expected: tl.tensor,
-    count: tl.tensor,
+    tops: tl.tensor,
+    log_totals: tl.tensor,
+    sensors: tl.tensor,
     H: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    first = tl.program_id(0).to(tl.int64) * ROWS
-    rows = tl.arange(0, ROWS)
-    g = load_rows(grad + first * H, rows, count - first, H).to(tl.float32)
-    products = g * load_rows(message + first * H, rows, count - first, H)
-    tl.store(expected + first + rows, tl.sum(products, 1), rows < count - first)
+    """Each softmax's maximum, log total and expected gain, as (copies, 3, whole tiles of rows).
+
+    The backward pass reads them for every column. So padded, they load in vectors with no mask.
+    """
+    tiles = tl.cdiv(sensors, ROWS)
+    copy = (tl.program_id(0) // tiles).to(tl.int64)
+    rows = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
+    place, pitch = copy * sensors, tiles * ROWS
+    g = load_rows(grad + place * H, rows, sensors, H).to(tl.float32)
+    expected = tl.sum(g * load_rows(message + place * H, rows, sensors, H), 1)
+    constants += copy * 3 * pitch + rows
+    tl.store(constants, tl.load(tops + place + rows, rows < sensors, 0.0))
+    tl.store(constants + pitch, tl.load(log_totals + place + rows, rows < sensors, 0.0))
+    tl.store(constants + 2 * pitch, expected)
+
+
+@triton.jit
+def _load_constants(
+    constants: tl.tensor, copy: tl.tensor, rows: tl.tensor, pitch: tl.tensor
+) -> tl.tuple:
+    constants += copy * 3 * pitch + rows
+    return tl.load(constants), tl.load(constants + pitch), tl.load(constants + 2 * pitch)
 
 
 @triton.jit(do_not_specialize=["slots", "sensors", "stride", "windows"])
@@ -149,9 +168,7 @@ def _backward(
     query: tl.tensor,
     value: tl.tensor,
     grad: tl.tensor,
-    tops: tl.tensor,
-    log_totals: tl.tensor,
-    expected: tl.tensor,
+    constants: tl.tensor,
     grad_query: tl.tensor,
     grad_value: tl.tensor,
     slots: tl.tensor,
@@ -166,6 +183,7 @@ def _backward(
     COLUMNS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
+    tl.static_assert(ROWS % COLUMNS == 0)
     tiles = tl.cdiv(sensors, ROWS)
     patch = tl.program_id(0) // tiles
     first_row = tl.program_id(0) % tiles * ROWS
@@ -183,11 +201,10 @@ def _backward(
         start = tl.minimum(window * stride, slots - SIZE)
         own = slot - start
         first_copy = (case * windows + window) * SIZE
-        mine = (first_copy + own) * sensors
-        g = load_rows(grad + mine * H, rows, sensors, H)
-        row_top = tl.load(tops + mine + rows, rows < sensors, 0.0)
-        row_log = tl.load(log_totals + mine + rows, rows < sensors, 0.0)
-        row_expected = tl.load(expected + mine + rows, rows < sensors, 0.0)
+        g = load_rows(grad + (first_copy + own) * sensors * H, rows, sensors, H)
+        row_top, row_log, row_expected = _load_constants(
+            constants, first_copy + own, rows, tiles * ROWS
+        )
         dv += g.to(tl.float32)
         for other in range(SIZE):
             node = (case * slots + start + other) * sensors
@@ -199,9 +216,9 @@ def _backward(
                 keys = load_rows(query + node * D, columns, sensors, D)
                 values = load_rows(value + node * H, columns, sensors, H)
                 grads = load_rows(grad + theirs * H, columns, sensors, H)
-                column_top = tl.load(tops + theirs + columns, columns < sensors, 0.0)
-                column_log = tl.load(log_totals + theirs + columns, columns < sensors, 0.0)
-                column_expected = tl.load(expected + theirs + columns, columns < sensors, 0.0)
+                column_top, column_log, column_expected = _load_constants(
+                    constants, first_copy + other, columns, tiles * ROWS
+                )
 
                 scores = _scores(q, keys, PRECISION)
                 slope = tl.where(scores > 0, 1.0, SLOPE)
@@ -280,15 +297,15 @@ def backward(
 ) -> tuple[Tensor, Tensor]:
     """The gradients of `query` and `value`."""
     cases, windows, size, sensors, channels = grad.shape
-    slots, count = query.shape[1], tops.numel()
     grad, query, value = grad.contiguous(), query.contiguous(), value.contiguous()
-    expected = torch.empty_like(tops)
-    grid = (triton.cdiv(count, 64),)
-    launch(_row_products, grid, grad, message, expected, count, H=channels, ROWS=64)
+    meta = _tiling(query, value, 64, 32)
+    slots, copies, rows = query.shape[1], cases * windows * size, meta["ROWS"]
+    tiles = triton.cdiv(sensors, rows)
+    constants = tops.new_empty(copies, 3, tiles * rows)
+    tensors = (constants, grad, message, tops, log_totals)
+    launch(_row_constants, (copies * tiles,), *tensors, sensors, H=channels, ROWS=rows)
 
     grads = torch.empty_like(query), torch.empty_like(value)
-    meta = _tiling(query, value, 64, 32)
-    grid = (cases * slots * triton.cdiv(sensors, meta["ROWS"]),)
-    tensors = (query, value, grad, tops, log_totals, expected, *grads)
-    launch(_backward, grid, *tensors, slots, sensors, stride, windows, decay, SIZE=size, **meta)
+    arguments = (query, value, grad, constants, *grads, slots, sensors, stride, windows, decay)
+    launch(_backward, (cases * slots * tiles,), *arguments, SIZE=size, **meta)
     return grads
