@@ -20,7 +20,7 @@ from klink_fast.knowledge.features import (
 )
 from klink_fast.models.alignment import Alignment
 from klink_fast.ops.backends import check_backend, sum_dtype
-from klink_fast.ops.batching import without_autocast
+from klink_fast.ops.batching import FEW_ROWS, without_autocast
 from klink_fast.ops.edge_mse import edge_mse
 from klink_fast.ops.info_nce import info_nce
 
@@ -328,6 +328,10 @@ def _graph_loss(theta: Tensor, psi: Tensor, *, p: Tensor) -> Tensor:
     """
     theta, psi, sensors = theta.to(p.dtype), psi.to(p.dtype), p.shape[1]
     with without_autocast(p):
+        if sensors <= FEW_ROWS:
+            gap = torch.baddbmm(p @ p.mT, theta[:, :, None], psi[:, None], alpha=-1)
+            gap.diagonal(0, 1, 2).zero_()
+            return gap.square().sum() / (len(p) * sensors * (sensors - 1))
         shared = ((theta[:, None] @ p) * (psi[:, None] @ p)).sum((1, 2))
         knowledge = (p.mT @ p).square().sum((1, 2))
     all_pairs = theta.square().sum(1) * psi.square().sum(1) - 2 * shared + knowledge

@@ -13,6 +13,7 @@ from klink_fast.errors import InputError, UnavailableError
 from klink_fast.kernels.errors import KernelError, summary
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_WORTH_A_LAUNCH = 2**22
 
 
 def check_backend(backend: str, fast: str = "triton") -> None:
@@ -145,3 +146,8 @@ def replayed() -> Iterator[None]:
 def launches_are_cheap() -> bool:
     """Whether many small kernels may beat a few: inside `replayed`, or under `torch.compile`."""
     return torch.compiler.is_compiling() or _replays > 0
+
+
+def launch_bound(like: Tensor, values: int) -> bool:
+    """Whether a GPU passes over so many values in less time than Python takes to start a kernel."""
+    return like.is_cuda and not launches_are_cheap() and values < _WORTH_A_LAUNCH

@@ -10,15 +10,16 @@ from klink_fast.errors import InputError
 from klink_fast.ops.backends import (
     check_same_device,
     compute_dtype,
-    launches_are_cheap,
+    launch_bound,
     sum_dtype,
     use_triton,
 )
 from klink_fast.ops.layout import contiguous
 from klink_fast.reference.graph import FactoredGraph
 
-# Below this many values, one launch from Python takes longer than all of PyTorch's passes.
-_WORTH_A_LAUNCH = 2**22
+# With more nodes, a dense graph's product outweighs the passes that the kernels save, and cuBLAS
+# does it faster.
+_DENSE_NODES = 128
 
 
 class Mixing(NamedTuple):
@@ -267,7 +268,8 @@ def propagate(x: Tensor, mix: Mixing, backend: str = "auto") -> Tensor:
         (cases, channels, nodes, slots, steps), since joining the slots may take a copy.
     """
     x = x.to(compute_dtype(x))
-    triton = use_triton(backend, x, pays=launches_are_cheap() or x.numel() >= _WORTH_A_LAUNCH)
+    thin = mix.q is not None or x.shape[2] <= _DENSE_NODES
+    triton = use_triton(backend, x, pays=thin and not launch_bound(x, x.numel()))
     if not triton and mix.q is None and x.stride(3) == 1:
         return _propagate_time_last(x, mix)
     return aggregate(x.permute(0, 3, 1, 2), mix, (0, 0), triton).permute(0, 3, 4, 1, 2)

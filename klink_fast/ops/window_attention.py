@@ -1,5 +1,6 @@
 """FC-STGNN's message passing inside each window of slots, with no sensors x sensors array."""
 
+import functools
 import math
 from collections.abc import Iterator
 from itertools import product
@@ -10,7 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from klink_fast.errors import InputError
-from klink_fast.ops.backends import check_same_device, compute_dtype, sum_dtype, use_triton
+from klink_fast.ops.backends import (
+    check_same_device,
+    compute_dtype,
+    launch_bound,
+    launches_are_cheap,
+    sum_dtype,
+    use_triton,
+)
 from klink_fast.ops.batching import small_on_a_cpu
 from klink_fast.reference import fcstgnn as reference
 from klink_fast.reference.fcstgnn import Windowing
@@ -47,13 +55,15 @@ def window_attention(
     too_wide = query.shape[3] > MAX_WIDTH or value.shape[3] > MAX_CHANNELS
     obstacle = f"they take {MAX_WIDTH} query and {MAX_CHANNELS} value channels at most"
     nodes = windows.size * query.shape[2]
-    if use_triton(backend, query, obstacle=obstacle if too_wide else "") and nodes > 1:
-        return _fused(query, value, *windows, decay)[0]
     scores = query.shape[0] * windows.number * nodes**2
+    few = launch_bound(query, scores)
+    if use_triton(backend, query, pays=not few, obstacle=obstacle * too_wide) and nodes > 1:
+        return _fused(query, value, *windows, decay)[0]
     # An export must not ask how many cases there are, or it would hold for only some batches.
-    if not (nodes <= DENSE_NODES or torch.compiler.is_exporting() or small_on_a_cpu(query, scores)):
+    whole = few or nodes <= DENSE_NODES or torch.compiler.is_exporting()
+    if not (whole or small_on_a_cpu(query, scores)):
         return _chunked(query, value, *windows, decay)
-    plain = _dense if query.is_cpu and nodes > 1 else reference.window_attention
+    plain = _dense if nodes > 1 else reference.window_attention
     return plain(query, value, windows, decay).to(dtype)
 
 
@@ -74,18 +84,45 @@ def _check(query: Tensor, value: Tensor, windows: Windowing) -> None:
 
 
 def _dense(query: Tensor, value: Tensor, windows: Windowing, decay: float) -> Tensor:
-    """The reference in fewer passes, which is what counts on a CPU."""
+    """The reference in fewer passes and fewer launches."""
     (_, slots, sensors, _), (size, stride, number) = query.shape, windows
     nodes = size * sensors
-    if stride != size or slots != size * number:
+    copied = stride != size or slots != size * number
+    if copied and query.is_cpu:
         held = [start + slot for start in windows.starts(slots) for slot in range(size)]
         index = torch.tensor(held, device=query.device)
         query, value = query.index_select(1, index), value.index_select(1, index)
-    q, v = (x.reshape(-1, nodes, x.shape[3]) for x in (query, value))
-    no_diagonal = q.new_full((nodes,), -math.inf).diag()
+    elif copied:
+        query, value = windows.copies(query), windows.copies(value)
+    q, v = (x.reshape(-1, nodes, x.shape[-1]) for x in (query, value))
+    tables = _kept_tables if nodes <= DENSE_NODES and _may_keep(q) else _tables
+    no_diagonal, decays = tables(size, sensors, decay, q.dtype, q.device)
     weights = F.leaky_relu_(torch.baddbmm(no_diagonal, q, q.mT)).softmax(-1)
-    out = torch.baddbmm(v, weights * reference.decay_table(size, sensors, decay, weights), v)
+    out = torch.baddbmm(v, weights * decays, v)
     return out.view(-1, number, size, sensors, v.shape[2])
+
+
+def _tables(
+    size: int, sensors: int, decay: float, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """What is added to a window's scores, and what its weights are multiplied by."""
+    no_diagonal = torch.full((size * sensors,), -math.inf, dtype=dtype, device=device).diag()
+    return no_diagonal, reference.decay_table(size, sensors, decay, no_diagonal)
+
+
+@functools.lru_cache(16)
+def _kept_tables(*arguments: Any) -> tuple[Tensor, Tensor]:
+    with torch.inference_mode(False):
+        tables = _tables(*arguments)
+    torch.cuda.current_stream(tables[0].device).synchronize()  # Other streams will read them.
+    return tables
+
+
+def _may_keep(x: Tensor) -> bool:
+    """Whether this is a plain call on a GPU. A recording would outlive a table that is dropped."""
+    if not x.is_cuda or launches_are_cheap() or type(x) is not Tensor or torch.jit.is_tracing():
+        return False
+    return not torch.cuda.is_current_stream_capturing()
 
 
 def _new_output(value: Tensor, size: int, number: int) -> Tensor:

@@ -20,6 +20,7 @@ def _small_chunks(monkeypatch):
     """The PyTorch path takes its chunked form, with several chunks, even on these small inputs."""
     monkeypatch.setattr(module, "DENSE_NODES", 1)
     monkeypatch.setattr("klink_fast.ops.batching.CPU_WHOLE", 0)
+    monkeypatch.setattr("klink_fast.ops.backends._WORTH_A_LAUNCH", 0)
     monkeypatch.setattr(module, "CPU_CHUNK", 256)
     monkeypatch.setattr(module, "GPU_CHUNK", 256)
 
@@ -142,6 +143,21 @@ def test_bad_arguments_are_named():
         window_attention(query, value, Windowing(2, 1, 1), 0.7, "cuda")
     with pytest.raises(UnavailableError, match="128 query"):
         window_attention(*pair(1, 3, 4, 130), Windowing(2, 1, 1), 0.7, "triton")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("windows", [Windowing(2, 2, 3), Windowing(2, 1, 4), Windowing(1, 1, 5)])
+def test_small_inputs_train_after_inference_mode(monkeypatch, windows):
+    monkeypatch.undo()
+    module._kept_tables.cache_clear()
+    fast, plain = both(windows, "auto")
+    inputs = pair(2, 5, 7)
+    with torch.inference_mode():
+        fast(*(x.cuda() for x in inputs))
+    runs = [outputs_and_gradients(f, inputs, torch.float64) for f in (fast, plain)]
+    assert module._kept_tables.cache_info().hits == 1
+    for got, want in zip(*runs, strict=True):
+        assert_close(got, want, 1e-12)
 
 
 @pytest.mark.gpu

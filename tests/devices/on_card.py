@@ -86,6 +86,7 @@ def test_replayed_kernels_give_the_eager_run(name, kernels, monkeypatch):
 
 
 def test_pytorch_stands_in_for_a_kernel_that_fails(monkeypatch, caplog):
+    monkeypatch.setattr(backends, "_WORTH_A_LAUNCH", 0)
     run = Run(BACKBONES["fcstgnn"], cases(3), Recipe(epochs=2, batch_size=3))
     with monkeypatch.context() as patch:
         patch.setenv("KLINK_FAST_NO_TRITON", "1")
