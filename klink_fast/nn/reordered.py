@@ -6,6 +6,7 @@ the seams, the few steps whose pooling window crosses a slot's end, need the wri
 docs/reordering.md.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,9 @@ from klink_fast.reference.todynet_layer import Layer
 
 # The multiply-adds that pooling first must save, to be worth the seams' many small steps.
 _WORTH_SEAMS = {"cpu": 3 * 10**7, "cuda": 10**10}
+
+#: What is left of a layer after its first convolution.
+Rest = Callable[[Tensor], Tensor]
 
 
 class _Folded(NamedTuple):
@@ -34,10 +38,10 @@ class _Folded(NamedTuple):
     gain: Tensor
 
 
-def _fold(x: Tensor, mix: Mixing | None, layer: Layer) -> _Folded:
+def _fold(nodes: int, mix: Mixing | None, layer: Layer) -> _Folded:
     filters = layer.filters.mT
     if mix is None or layer.slot_maps is None:
-        return _Folded(filters[None], layer.bias[None, None], layer.bias.new_ones(1, 1, x.shape[3]))
+        return _Folded(filters[None], layer.bias[None, None], layer.bias.new_ones(1, 1, nodes))
     filters = (layer.slot_maps @ filters.flatten(1)).unflatten(2, filters.shape[1:])
     bias, gain = (layer.slot_maps @ layer.bias)[:, None], mix.gain()[:, None].to(filters.dtype)
     if layer.slot_bias is not None:
@@ -51,11 +55,11 @@ def _thin(inputs: int, width: int) -> bool:
     return 4 * inputs < width
 
 
-def pools_first(x: Tensor, slots: int, layer: Layer) -> bool:
+def pools_first(windows: Tensor, layer: Layer) -> bool:
     """Whether pooling before the channels widen is the cheaper order for these shapes."""
-    cases, length, _, nodes = x.shape
+    cases, slots, span, _, nodes = windows.shape
     width, inputs, kernel = layer.filters.shape
-    steps, seam = length // slots, kernel - 1
+    steps, seam = span - (kernel - 1), kernel - 1
     if layer.taps is None or not 0 < seam < steps:
         return False
     clusters = len(layer.taps)
@@ -66,7 +70,7 @@ def pools_first(x: Tensor, slots: int, layer: Layer) -> bool:
     else:
         first += seam * width * nodes * (2 * inputs + clusters) * (slots + 1) // slots
     saved = cases * slots * kernel * (last - first)
-    return 5 * first < 4 * last and saved > _WORTH_SEAMS.get(x.device.type, 0)
+    return 5 * first < 4 * last and saved > _WORTH_SEAMS.get(windows.device.type, 0)
 
 
 def _ends(windows: Tensor, steps: int) -> Tensor:
@@ -129,7 +133,7 @@ def _thin_seams(ends: Tensor, filters: Tensor, taps: Tensor, route: Route) -> Te
 
 def _pool_first(
     windows: Tensor, folded: _Folded, taps: Tensor, offset: Tensor, route: Route, rectify: bool
-) -> Tensor:
+) -> tuple[Tensor, Rest]:
     filters = folded.filters.to(windows.dtype)
     _, width, kernel, inputs = filters.shape
     if torch.compiler.is_compiling():
@@ -151,39 +155,47 @@ def _pool_first(
     field = _on_each_side(folded.bias).flatten(1, 2).mT[:, None] @ sums + offset
     seams = seams + field.to(seams.dtype)
     pooled = convolve_nodes(windows, taps, route)
-    return convolve_channels(pooled, filters, route, interior, seams, rectify)
+    return pooled, lambda x: convolve_channels(x, filters, route, interior, seams, rectify)
+
+
+def pass_messages(x: Tensor, mix: Mixing | None, layer: Layer, route: Route) -> Tensor:
+    """(cases, time, channels, padded nodes) -> each slot's window, with the filters' margins."""
+    if mix is None:
+        return F.pad(x, (0, 0, 0, 0, *layer.padding))[:, None]
+    return aggregate(x, mix, layer.padding, route.triton)
 
 
 def convolve_and_pool(
-    x: Tensor, mix: Mixing | None, layer: Layer, route: Route, norm: tuple[Tensor, Tensor] | None
-) -> tuple[Tensor, bool]:
-    """The reference's `convolve_and_pool`, on (cases, time, channels, padded nodes).
+    windows: Tensor,
+    mix: Mixing | None,
+    layer: Layer,
+    route: Route,
+    norm: tuple[Tensor, Tensor] | None,
+) -> tuple[Tensor, Rest, bool]:
+    """The reference's `convolve_and_pool` in two halves, so that the windows can be freed between.
 
     Args:
-        x: the layer's input, in the dtype to compute in.
+        windows: from `pass_messages`, in the dtype to compute in.
         mix: the message passing; None without a graph.
         layer: the weights.
         route: the backend and the layout.
         norm: BatchNorm's fixed scale and shift, to fold into the weights where the order allows.
 
     Returns:
-        The output, and whether `norm` and ReLU have been applied to it.
+        The first convolution's output; what takes it to (cases, slots or 1, time, channels, nodes);
+        and whether `norm` and ReLU are part of that.
     """
-    if mix is None:
-        windows = F.pad(x, (0, 0, 0, 0, *layer.padding))[:, None]
-    else:
-        mix = mix.padded(x.shape[3])
-        windows = aggregate(x, mix, layer.padding, route.triton)
-    folded, first = _fold(x, mix, layer), pools_first(x, windows.shape[1], layer)
+    padded, dtype = windows.shape[4], windows.dtype
+    folded, first = _fold(padded, mix, layer), pools_first(windows, layer)
     norm = norm if first or layer.taps is None else None
     taps, offset = None, folded.bias.new_zeros(())
     if layer.taps is not None and layer.pool_bias is not None:
         clusters, nodes, _ = layer.taps.shape
         extra = route.padded(clusters) - clusters
-        taps = layer.taps.mT.to(x.dtype, memory_format=torch.contiguous_format).contiguous()
+        taps = layer.taps.mT.to(dtype, memory_format=torch.contiguous_format).contiguous()
         offset = layer.pool_bias
-        if extra or nodes < x.shape[3]:
-            taps = F.pad(taps, (0, x.shape[3] - nodes, 0, 0, 0, extra))
+        if extra or nodes < padded:
+            taps = F.pad(taps, (0, padded - nodes, 0, 0, 0, extra))
             offset = F.pad(offset, (0, extra))
     if norm is not None:
         scale, shift = (part.to(folded.bias.dtype) for part in norm)
@@ -192,10 +204,14 @@ def convolve_and_pool(
 
     rectify = norm is not None
     if taps is not None and first:
-        return _pool_first(windows, folded, taps, offset, route, rectify).flatten(1, 2), rectify
+        return *_pool_first(windows, folded, taps, offset, route, rectify), rectify
     bias = folded.bias.mT @ folded.gain
     bias = bias + offset if rectify else bias
-    out = convolve_channels(windows, folded.filters.to(x.dtype), route, bias, rectify=rectify)
-    if taps is not None:
-        out = convolve_nodes(out.flatten(1, 2)[:, None], taps, route, offset, layer.padding)
-    return out.flatten(1, 2), rectify
+
+    def pool(x: Tensor) -> Tensor:
+        if taps is None:
+            return x
+        return convolve_nodes(x.flatten(1, 2)[:, None], taps, route, offset, layer.padding)
+
+    filters = folded.filters.to(dtype)
+    return convolve_channels(windows, filters, route, bias, rectify=rectify), pool, rectify

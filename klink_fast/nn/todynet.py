@@ -80,8 +80,11 @@ def _reordered(x: Tensor, adj: Adjacency, layers: list[Layer], backend: str) -> 
             last = depth == len(layers) - 1
             fixed = is_relu(layer) and not (layer.dropout or uses_batch_statistics(layer.norm))
             norm = scale_and_shift(layer.norm, None) if fixed else None
-            mix = None if adj is None else mixing(adj, layer.eps, sums)
-            x, finished = reordered.convolve_and_pool(x, mix, layer, route, norm)
+            mix = None if adj is None else mixing(adj, layer.eps, sums).padded(x.shape[3])
+            x = reordered.pass_messages(x, mix, layer, route)
+            x, rest, finished = reordered.convolve_and_pool(x, mix, layer, route, norm)
+            x = rest(x).flatten(1, 2)
+            del rest  # It holds the seams.
             nodes = nodes if layer.taps is None else len(layer.taps)
             if not finished:
                 x = finish_layer(x, nodes, layer, last, route.triton)
