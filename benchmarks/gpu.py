@@ -28,6 +28,8 @@ from klink_fast.errors import KLinkError
 ROOT = Path(__file__).parents[1]
 SANITIZERS = ("memcheck", "racecheck")
 STAGES = ("headline", "tests", "profile", "rows", "shapes", *SANITIZERS)
+# Parts of the mangled names of PyTorch's and NVIDIA's kernels, which the sanitizers skip.
+FOREIGN_KERNELS = ("_ZN2at", "cublas", "cudnn", "cutlass", "xmma", "gemm", "gemv", "nvjet")
 # What a process takes on a card before it has any data.
 CONTEXT_BYTES = 1e9
 QUICK_ROWS = [
@@ -148,6 +150,7 @@ class Campaign:
 
     def sanitized(self, tool):
         command = [self.options.sanitizer, "--tool", tool, "--error-exitcode", "86"]
+        command += ["--kernel-name-exclude", ",".join(f"kns={name}" for name in FOREIGN_KERNELS)]
         # The caching allocator would hide an overrun inside one of its own blocks. Graphs cannot
         # be captured without it, so the tests that need a real GPU are left to the plain run.
         settings = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
@@ -183,7 +186,8 @@ class Campaign:
             stderr=subprocess.STDOUT,
         )
         output, seconds = ended.stdout.decode(errors="replace"), time.monotonic() - start
-        summary = output.strip().rpartition("\n")[2]
+        # A sanitizer's verdict follows pytest's.
+        summary = "; ".join(output.strip().splitlines()[-2 if wrapper else -1 :])
         if ended.returncode in (0, 5):  # With 5, pytest found no test to run.
             return {"summary": summary, "seconds": seconds}
         return {"failed": f"status {ended.returncode}: {summary}", "output": output[-40_000:]}

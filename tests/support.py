@@ -10,11 +10,20 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
-def outputs_and_gradients(function, inputs, dtype):
+def draws_for(x):
+    """Over how many draws both sides' errors are pooled.
+
+    Of two equally good sums, one errs thrice as much as the other in a fifth of all draws. One is
+    enough for a large input, and for the interpreter, which is slow and the same everywhere.
+    """
+    return 8 if DEVICE == "cuda" and x.numel() < 2**15 else 1
+
+
+def outputs_and_gradients(function, inputs, dtype, seed=1):
     """`function(*inputs)` in `dtype`, then each input's gradient under a fixed random cotangent."""
     leaves = [x.detach().to(DEVICE, dtype).requires_grad_() for x in inputs]
     out = function(*leaves)
-    cotangent = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
+    cotangent = torch.randn(out.shape, generator=torch.Generator().manual_seed(seed)).bfloat16()
     grads = torch.autograd.grad(out, leaves, cotangent.to(out), materialize_grads=True)
     return [out.detach(), *grads]
 
@@ -25,9 +34,13 @@ def assert_as_accurate(fast, plain, inputs, dtype):
     Where `plain` happens to be exact, one rounding of the largest value stands for its error.
     """
     inputs = [x.to(dtype) for x in inputs]
-    exact = outputs_and_gradients(plain, inputs, torch.float64)
-    usual = outputs_and_gradients(plain, inputs, dtype)
-    ours = outputs_and_gradients(fast, inputs, dtype)
+
+    def pooled(function, dtype):
+        seeds = range(1, 1 + draws_for(inputs[0]))
+        runs = [outputs_and_gradients(function, inputs, dtype, seed) for seed in seeds]
+        return [torch.stack(arrays) for arrays in zip(*runs, strict=True)]
+
+    exact, usual, ours = pooled(plain, torch.float64), pooled(plain, dtype), pooled(fast, dtype)
     for index, (want, theirs, got) in enumerate(zip(exact, usual, ours, strict=True)):
         assert got.shape == want.shape
         rounding = torch.finfo(dtype).eps / 2 * want.abs().max()

@@ -12,7 +12,7 @@ from klink_fast.errors import InputError
 from klink_fast.models.todynet import TodyNet
 from klink_fast.nn.todynet import fastest_order
 from klink_fast.reference import todynet as reference
-from tests.support import DEVICE, assert_close
+from tests.support import DEVICE, assert_close, draws_for
 
 SMALL = {"widths": (6, 8, 5), "kernel_sizes": (5, 3, 3), "slots": 3, "dropout": 0.0}
 
@@ -132,9 +132,15 @@ def test_small_inputs_have_second_and_per_case_gradients():
 def assert_as_accurate_as_the_reference(fast, plain, x, dtype, training):
     """Over all gradients together: one small array's error is a matter of luck."""
     rough = copy.deepcopy(plain).float()
-    want = everything(plain, x.clone(), training)
+    draws = [x, *(torch.randn_like(x) for _ in range(draws_for(x) - 1))]
+
+    def pooled(model):
+        each = [everything(model, draw.clone(), training) for draw in draws]
+        return {name: torch.stack([run[name] for run in each]) for name in each[0]}
+
+    want = pooled(plain)
     with torch.autocast(DEVICE, dtype, enabled=dtype != torch.float32):
-        runs = [everything(model, x.clone(), training) for model in (fast, rough)]
+        runs = [pooled(model) for model in (fast, rough)]
     sizes = {name: value.norm() for name, value in want.items() if value.is_floating_point()}
     ours, usual = (
         torch.stack([(run[k] - want[k]).norm() / sizes[k] for k in sizes if sizes[k] > 1e-10])
