@@ -8,15 +8,16 @@ import torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+DRAWS = 8
 
 
 def draws_for(x):
     """Over how many draws both sides' errors are pooled.
 
     Of two equally good sums, one errs thrice as much as the other in a fifth of all draws. One is
-    enough for a large input, and for the interpreter, which is slow and the same everywhere.
+    enough for a large input, and the interpreter is too slow for more.
     """
-    return 8 if DEVICE == "cuda" and x.numel() < 2**15 else 1
+    return DRAWS if DEVICE == "cuda" and x.numel() < 2**15 else 1
 
 
 def outputs_and_gradients(function, inputs, dtype, seed=1):

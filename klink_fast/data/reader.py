@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,7 +21,7 @@ from klink_fast.data.windows import Windows
 from klink_fast.errors import InputError
 
 PathLike = str | os.PathLike[str]
-Source: TypeAlias = PathLike | pd.DataFrame
+type Source = PathLike | pd.DataFrame
 # What carries over to a file that is read `like` another, beside the roles of a table's columns.
 _INHERITED = (
     "sensors",

@@ -20,7 +20,7 @@ from klink_fast.ops.backends import (
 from klink_fast.ops.dygin import row_sums
 from klink_fast.ops.extension import extension_obstacle, library
 from klink_fast.reference import graph as reference
-from klink_fast.reference.graph import FactoredGraph, Graph
+from klink_fast.reference.graph import FactoredGraph
 
 # With fewer nodes, calling the extension costs more than it saves.
 LEAST_NODES = 256
@@ -75,7 +75,7 @@ def _backward(ctx: Any, direct: Tensor | None, grad: Tensor | None) -> tuple[Ten
 _pool.register_autograd(_backward, setup_context=_save)
 
 
-def _on_extension(taps: Tensor, mix: Tensor, adj: Graph) -> Graph:
+def _on_extension[Graph: (Tensor, FactoredGraph)](taps: Tensor, mix: Tensor, adj: Graph) -> Graph:
     if isinstance(adj, FactoredGraph):
         parts = torch.cat([factor.transpose(0, 1) for factor in adj], 1)
     else:
@@ -91,7 +91,7 @@ def _on_extension(taps: Tensor, mix: Tensor, adj: Graph) -> Graph:
     return pooled @ m.T
 
 
-def _in_pytorch(m: Tensor, adj: Graph) -> Graph:
+def _in_pytorch[Graph: (Tensor, FactoredGraph)](m: Tensor, adj: Graph) -> Graph:
     if m.shape[1] > 64:
         return reference.pool_adjacency(m, adj)
     # `@` would fold the slots into one product, whose copies cost more than it saves here.
@@ -145,7 +145,9 @@ def _use_extension(backend: str, weight: Tensor, graph: Tensor, pays: bool) -> b
     return not reason
 
 
-def pool_adjacency(m: Tensor, adj: Graph, backend: str = "auto") -> Graph:
+def pool_adjacency[Graph: (Tensor, FactoredGraph)](
+    m: Tensor, adj: Graph, backend: str = "auto"
+) -> Graph:
     """Edges between clusters, M A Mᵀ.
 
     Args:
@@ -163,7 +165,7 @@ def pool_adjacency(m: Tensor, adj: Graph, backend: str = "auto") -> Graph:
     return _in_pytorch(m, adj)
 
 
-def pool_graph(
+def pool_graph[Graph: (Tensor, FactoredGraph)](
     taps: Tensor, mix: Tensor, adj: Graph, backend: str = "auto"
 ) -> tuple[Graph, Tensor]:
     """`pool_adjacency` with M = taps·mix, and the pooled graph's degrees.

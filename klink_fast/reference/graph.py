@@ -10,7 +10,7 @@ NaN ranks as the largest number, so a diverged embedding shows in the weights.
 
 import math
 import operator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,9 +27,6 @@ class FactoredGraph(NamedTuple):
     def dense(self) -> Tensor:
         """The adjacency, (slots, nodes, nodes)."""
         return self.P @ self.Q.mT
-
-
-Graph = TypeVar("Graph", Tensor, FactoredGraph)
 
 
 class Picks(NamedTuple):
@@ -196,7 +193,7 @@ def topk_graph(theta: Tensor, psi: Tensor, k: int, weighted: bool = True) -> Fac
     return factors_of(pick_edges(theta, psi, k), theta, psi, k, weighted)
 
 
-def pool_adjacency(m: Tensor, adj: Graph) -> Graph:
+def pool_adjacency[Graph: (Tensor, FactoredGraph)](m: Tensor, adj: Graph) -> Graph:
     """Edges between clusters, M A Mᵀ (TodyNet, eq. 8).
 
     Args:

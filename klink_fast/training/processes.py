@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,8 +17,6 @@ from torch import Tensor, nn
 
 from klink_fast.errors import InputError, KLinkError
 from klink_fast.nn.norm import BatchNorm, batch_norm, is_shared, share_statistics
-
-T = TypeVar("T")
 
 
 def join() -> None:
@@ -49,7 +47,7 @@ def is_main_process() -> bool:
     return place()[0] == 0
 
 
-def from_main(value: T) -> T:
+def from_main[T](value: T) -> T:
     """The main process's `value`. Every process must call this."""
     join()
     if place()[1] == 1:
@@ -59,7 +57,7 @@ def from_main(value: T) -> T:
     return box[0]
 
 
-def on_main(action: Callable[[], T]) -> T:
+def on_main[T](action: Callable[[], T]) -> T:
     """Run `action` on the main process; all get its result, or its refusal."""
     outcome: Any = None
     if is_main_process():

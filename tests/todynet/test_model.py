@@ -12,7 +12,7 @@ from klink_fast.errors import InputError
 from klink_fast.models.todynet import TodyNet
 from klink_fast.nn.todynet import fastest_order
 from klink_fast.reference import todynet as reference
-from tests.support import DEVICE, assert_close, draws_for
+from tests.support import DEVICE, DRAWS, assert_close, draws_for
 
 SMALL = {"widths": (6, 8, 5), "kernel_sizes": (5, 3, 3), "slots": 3, "dropout": 0.0}
 
@@ -131,8 +131,19 @@ def test_small_inputs_have_second_and_per_case_gradients():
 
 def assert_as_accurate_as_the_reference(fast, plain, x, dtype, training):
     """Over all gradients together: one small array's error is a matter of luck."""
+    count = draws_for(x)
+    ratio = error_ratio(fast, plain, x, count, dtype, training)
+    if ratio > 3 and count < DRAWS:
+        # The largest error is often that of ε's gradient, a single sum, so one draw cannot convict.
+        ratio = error_ratio(fast, plain, x, DRAWS, dtype, training)
+    assert ratio <= 3
+
+
+def error_ratio(fast, plain, x, count, dtype, training):
+    """Our error over the reference's in `dtype`: that of the mean array, or of the worst."""
+    fast, plain = copy.deepcopy(fast), copy.deepcopy(plain)
     rough = copy.deepcopy(plain).float()
-    draws = [x, *(torch.randn_like(x) for _ in range(draws_for(x) - 1))]
+    draws = [x, *(torch.randn_like(x) for _ in range(count - 1))]
 
     def pooled(model):
         each = [everything(model, draw.clone(), training) for draw in draws]
@@ -146,8 +157,7 @@ def assert_as_accurate_as_the_reference(fast, plain, x, dtype, training):
         torch.stack([(run[k] - want[k]).norm() / sizes[k] for k in sizes if sizes[k] > 1e-10])
         for run in runs
     )
-    assert ours.mean() <= 3 * usual.mean()
-    assert ours.max() <= 3 * usual.max()
+    return torch.maximum(ours.mean() / usual.mean(), ours.max() / usual.max()).item()
 
 
 @pytest.mark.triton

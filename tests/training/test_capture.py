@@ -66,12 +66,13 @@ class Tape(TorchDispatchMode):
         result = operator(*args, **(kwargs or {}))
         if not operator.is_view and torch.Tag.inplace_view not in operator.tags:
             frozen = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs or {}, result))
-            self.calls.append((operator, *frozen))
+            self.calls.append((operator, torch.is_grad_enabled(), *frozen))
         return result
 
     def replay(self):
-        for operator, args, kwargs, buffers in self.calls:
-            result = operator(*args, **kwargs)
+        for operator, grad_mode, args, kwargs, buffers in self.calls:
+            with torch.set_grad_enabled(grad_mode):  # oneDNN's LSTM picks its kernel by it.
+                result = operator(*args, **kwargs)
             for buffer, fresh in zip(tree_leaves(buffers), tree_leaves(result), strict=True):
                 if isinstance(buffer, torch.Tensor) and buffer.data_ptr() != fresh.data_ptr():
                     buffer.copy_(fresh)
