@@ -72,7 +72,8 @@ def factor_width(sensors: int, k: int) -> int:
 
     Runs from one end that take w rows and columns to cover hold at least w(w − 1)/2 edges.
     """
-    lines = math.isqrt(4 * k + 1) + 1
+    # On Python 3.15, torch 2.16 cannot compile math.isqrt. This is the same below 2⁵².
+    lines = int(math.sqrt(4 * k + 1)) + 1
     return min(sensors, -(-lines // 16) * 16)
 
 
