@@ -11,6 +11,7 @@ from klink_fast import __version__
 from klink_fast.cli import bench, demo, doctor, predict, prompts, report, reproduce, todynet, train
 from klink_fast.cli.console import reporting_errors
 from klink_fast.cli.memory import keep_freed_memory
+from klink_fast.cli.threads import yield_when_busy
 
 # Every command, in the order of --help. Its name is its function's, with hyphens.
 COMMANDS = (
@@ -34,11 +35,16 @@ for _command in COMMANDS:
 
 
 @app.callback(invoke_without_command=True)
-def _root(version: bool = typer.Option(False, "--version", help="Print the version.")) -> None:
+def _root(
+    context: typer.Context,
+    version: bool = typer.Option(False, "--version", help="Print the version."),
+) -> None:
     """TodyNet and K-Link: graph networks for multivariate time series."""
     if version:
         typer.echo(f"klink-fast {__version__}")
         raise typer.Exit
+    if context.invoked_subcommand != "bench":  # Its baselines keep PyTorch's defaults.
+        yield_when_busy()
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
