@@ -131,16 +131,16 @@ def test_small_inputs_have_second_and_per_case_gradients():
 
 def assert_as_accurate_as_the_reference(fast, plain, x, dtype, training):
     """Over all gradients together: one small array's error is a matter of luck."""
-    count = draws_for(x)
-    ratio = error_ratio(fast, plain, x, count, dtype, training)
-    if ratio > 3 and count < DRAWS:
-        # The largest error is often that of ε's gradient, a single sum, so one draw cannot convict.
-        ratio = error_ratio(fast, plain, x, DRAWS, dtype, training)
-    assert ratio <= 3
+    ours, usual = errors(fast, plain, x, draws_for(x), dtype, training)
+    assert ours.mean() <= 3 * usual.mean()
+    if DEVICE == "cpu" and ours.max() > 3 * usual.max():
+        # The largest error is often that of ε's gradient, a single sum, so pool as a GPU does.
+        ours, usual = errors(fast, plain, x, DRAWS, dtype, training)
+    assert ours.max() <= 3 * usual.max()
 
 
-def error_ratio(fast, plain, x, count, dtype, training):
-    """Our error over the reference's in `dtype`: that of the mean array, or of the worst."""
+def errors(fast, plain, x, count, dtype, training):
+    """Each array's relative error in `dtype` over `count` draws: ours, and the reference's."""
     fast, plain = copy.deepcopy(fast), copy.deepcopy(plain)
     rough = copy.deepcopy(plain).float()
     draws = [x, *(torch.randn_like(x) for _ in range(count - 1))]
@@ -153,11 +153,10 @@ def error_ratio(fast, plain, x, count, dtype, training):
     with torch.autocast(DEVICE, dtype, enabled=dtype != torch.float32):
         runs = [pooled(model) for model in (fast, rough)]
     sizes = {name: value.norm() for name, value in want.items() if value.is_floating_point()}
-    ours, usual = (
+    return tuple(
         torch.stack([(run[k] - want[k]).norm() / sizes[k] for k in sizes if sizes[k] > 1e-10])
         for run in runs
     )
-    return torch.maximum(ours.mean() / usual.mean(), ours.max() / usual.max()).item()
 
 
 @pytest.mark.triton
