@@ -14,6 +14,7 @@ from klink_fast.errors import InputError
 
 TEXT = pd.StringDtype("pyarrow")
 SWITCHES = {"true|on": "1", "false|off": "0"}
+_NUMERIC = "biufmM"
 _NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
 _WITH_COMMA = r"^[-+]?[\d. ]*,\d+([eE][-+]?\d+)?$"
 _COMMA_EITHER_WAY = r"^[-+]?[1-9]\d{0,2},\d{3}$"
@@ -22,7 +23,7 @@ _POINT_EITHER_WAY = r"^[-+]?[1-9]\d{0,2}\.\d{3}$"
 
 
 def is_text(column: pd.Series) -> bool:
-    return column.dtype.kind not in "biufmM"
+    return column.dtype.kind not in _NUMERIC
 
 
 def text_cells(column: pd.Series) -> pa.Array:
@@ -38,7 +39,7 @@ def spelling(cells: pa.Array | pa.ChunkedArray) -> Iterator[np.ndarray]:
 
 def decimal_mark(table: pd.DataFrame) -> str:
     """Point or comma: the mark that is not always followed by three digits, as thousands are."""
-    texts = {name: column for name, column in table.items() if is_text(column)}
+    texts = {name: table[name] for name, kind in table.dtypes.items() if kind.kind not in _NUMERIC}
     doubt = None
     for name, column in texts.items():
         if not any((part == ord(",")).any() for part in spelling(text_cells(column))):

@@ -10,8 +10,11 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import compress
 from pathlib import Path
 from typing import IO, Any
+
+import numpy as np
 
 from klink_fast.data.limits import check_size
 from klink_fast.data.messages import listing
@@ -122,15 +125,23 @@ def open_text(path: Path, encoding: str | None = None, errors: str = "strict") -
     return io.TextIOWrapper(open_bytes(path), encoding or "utf-8-sig", errors)
 
 
-def content_batches(path: Path, encoding: str | None) -> Iterator[tuple[list[int], list[str]]]:
+def text_blocks(text: IO[str]) -> Iterator[str]:
+    """The rest of `text`, in blocks of whole lines."""
+    while block := text.read(BATCH_CHARACTERS) + text.readline():
+        yield block
+
+
+def content_batches(path: Path, encoding: str | None) -> Iterator[tuple[np.ndarray, list[str]]]:
     """Numbers and texts of the lines that are neither blank nor comments, many at a time."""
     # The archives' comments are in several encodings, so only the other lines must decode.
     with open_text(path, encoding, errors="replace") as text:
         first = 1
-        while block := text.read(BATCH_CHARACTERS) + text.readline():
-            lines = block.removesuffix("\n").split("\n")
-            numbers = [n for n, line in enumerate(lines, first) if line.lstrip()[:1] not in "#%"]
-            kept = lines if len(numbers) == len(lines) else [lines[n - first] for n in numbers]
+        for block in text_blocks(text):
+            kept = lines = block.removesuffix("\n").split("\n")
+            numbers = np.arange(first, first + len(lines))
+            if "#" in block or "%" in block or not all(map(str.lstrip, lines)):
+                wanted = [line.lstrip()[:1] not in "#%" for line in lines]
+                numbers, kept = numbers[wanted], list(compress(lines, wanted))
             if "\ufffd" in block:
                 for number, line in zip(numbers, kept, strict=True):
                     if "\ufffd" in line:
@@ -143,7 +154,7 @@ def content_batches(path: Path, encoding: str | None) -> Iterator[tuple[list[int
 def content_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
     """`content_batches`, a line at a time."""
     for numbers, lines in content_batches(path, encoding):
-        yield from zip(numbers, lines, strict=True)
+        yield from zip(numbers.tolist(), lines, strict=True)
 
 
 def find_file(folder: Path, name: str) -> Path | None:

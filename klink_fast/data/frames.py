@@ -3,8 +3,11 @@
 import csv
 import re
 from collections import Counter
-from itertools import islice
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +17,7 @@ from pyarrow import csv as arrow_csv
 from pyarrow import parquet
 
 from klink_fast.data.cells import TEXT, is_text, spelling, text_cells
-from klink_fast.data.files import open_seekable, open_text
+from klink_fast.data.files import open_seekable, open_text, text_blocks
 from klink_fast.data.limits import check_size
 from klink_fast.data.messages import listing, quoted
 from klink_fast.data.series import NUMBER
@@ -24,6 +27,8 @@ from klink_fast.errors import InputError
 _DELIMITERS = "\t;|, "
 _SAMPLE_LINES = 100
 _BLOCK_BYTES = 2**24
+# A block should stay in the cache, but each of its columns has a fixed cost.
+_COLUMN_BYTES = 2**13
 
 
 def load_delimited(path: Path, delimiter: str | None, encoding: str | None) -> pd.DataFrame:
@@ -32,12 +37,15 @@ def load_delimited(path: Path, delimiter: str | None, encoding: str | None) -> p
         lines = list(islice(text, _SAMPLE_LINES))
         delimiter = delimiter or _delimiter(lines)
         names, skipped = _header(lines, delimiter)
-        body = "".join(lines[skipped:]) + text.read()
-    if delimiter == " ":
-        body = re.sub(r"(?m)^ | $", "", re.sub(" +", " ", body))
-    if not body or body.isspace():
+        body, empty = pa.BufferOutputStream(), True
+        for block in chain(["".join(lines[skipped:])], text_blocks(text)):
+            if delimiter == " ":
+                block = re.sub(r"(?m)^ | $", "", re.sub(" +", " ", block))
+            empty = empty and not block.strip()
+            body.write(block.encode())
+    if empty:
         raise InputError("There are no rows under the header.")
-    return _parse(body, delimiter, names, skipped)
+    return _parse(body.getvalue(), delimiter, names, skipped)
 
 
 def _rows(lines: list[str], delimiter: str) -> list[tuple[int, list[str]]]:
@@ -82,7 +90,7 @@ def _header(lines: list[str], delimiter: str) -> tuple[list[str], int]:
     )
 
 
-def _parse(body: str, delimiter: str, names: list[str], skipped: int) -> pd.DataFrame:
+def _parse(body: pa.Buffer, delimiter: str, names: list[str], skipped: int) -> pd.DataFrame:
     blank, uneven = [], []
 
     def on_uneven_row(row: arrow_csv.InvalidRow) -> str:
@@ -92,21 +100,8 @@ def _parse(body: str, delimiter: str, names: list[str], skipped: int) -> pd.Data
         blank.append(row.number - 1)
         return "skip"
 
-    keys = [str(column) for column in range(len(names))]
     try:
-        table = arrow_csv.read_csv(
-            pa.py_buffer(body.encode()),
-            arrow_csv.ReadOptions(column_names=keys, use_threads=False, block_size=_BLOCK_BYTES),
-            arrow_csv.ParseOptions(
-                delimiter=delimiter,
-                newlines_in_values=True,
-                ignore_empty_lines=False,
-                invalid_row_handler=on_uneven_row,
-            ),
-            arrow_csv.ConvertOptions(
-                column_types=dict.fromkeys(keys, pa.large_string()), check_utf8=False
-            ),
-        )
+        table = _cells(body, delimiter, len(names), on_uneven_row)
     except pa.ArrowInvalid:
         if not uneven:
             raise
@@ -121,6 +116,25 @@ def _parse(body: str, delimiter: str, names: list[str], skipped: int) -> pd.Data
     return tidy(frame)
 
 
+def _cells(
+    body: pa.Buffer, delimiter: str, columns: int, on_uneven_row: Callable[[Any], str]
+) -> pa.Table:
+    keys = [str(column) for column in range(columns)]
+    reading = arrow_csv.ReadOptions(column_names=keys)
+    parsing = arrow_csv.ParseOptions(
+        delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False
+    )
+    types = dict.fromkeys(keys, pa.large_string())
+    as_text = arrow_csv.ConvertOptions(column_types=types, check_utf8=False)
+    reading.block_size = min(max(_COLUMN_BYTES * columns, 2**20), _BLOCK_BYTES)
+    with suppress(pa.ArrowInvalid):
+        return arrow_csv.read_csv(body, reading, parsing, as_text)
+    # Only a single thread can tell which row is uneven.
+    reading.use_threads, reading.block_size = False, _BLOCK_BYTES
+    parsing.invalid_row_handler = on_uneven_row
+    return arrow_csv.read_csv(body, reading, parsing, as_text)
+
+
 def _to_frame(table: pa.Table) -> pd.DataFrame:
     return table.to_pandas(types_mapper={pa.string(): TEXT, pa.large_string(): TEXT}.get)
 
@@ -130,8 +144,9 @@ def load_parquet(path: Path) -> pd.DataFrame:
         file = parquet.ParquetFile(stream)
         check_size(4 * file.metadata.num_rows * file.metadata.num_columns, path.stat().st_size)
         batches, size = [], 0
+        fixed = all(map(pa.types.is_primitive, file.schema_arrow.types))
         # Text is stored once however often it occurs, so its size shows only as it is read.
-        for batch in file.iter_batches(4096, use_threads=False):
+        for batch in file.iter_batches(2**16 if fixed else 2**12):
             batches.append(batch)
             size += batch.nbytes
             check_size(size, path.stat().st_size)

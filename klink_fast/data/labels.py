@@ -39,8 +39,9 @@ def first_of_each(labels: pd.Series, owner: np.ndarray) -> pd.Series:
 
 def runs(labels: pd.Series) -> np.ndarray:
     """The lengths of the runs of one label."""
-    codes = pd.factorize(labels.dropna())[0]
-    return np.diff(np.flatnonzero(np.diff(codes, prepend=-1, append=-1)))
+    filled = labels.dropna().array
+    changes = np.flatnonzero(np.asarray(filled[1:] != filled[:-1], bool)) + 1
+    return np.diff(changes, prepend=0, append=len(filled))
 
 
 def settle_labels(y: np.ndarray, continuous: bool | None) -> np.ndarray:

@@ -5,7 +5,6 @@ import warnings
 import numpy as np
 import pandas as pd
 
-from klink_fast.data.labels import runs
 from klink_fast.data.messages import listing
 from klink_fast.data.rows import RARE, Rows
 from klink_fast.data.windows import Windows, window_starts
@@ -15,9 +14,9 @@ DEFAULT_WINDOW = 64
 _SHORTEST_DEFAULT_WINDOW = 8
 
 
-def default_window(lengths: np.ndarray, classes: pd.Series | None) -> int:
-    """Short enough for every recording to give a window, and for most to hold one class."""
-    usual = DEFAULT_WINDOW if classes is None else int(np.median(runs(classes)))
+def default_window(lengths: np.ndarray, spells: np.ndarray | None) -> int:
+    """Short enough for each recording to give a window, and most to lie in one class's spell."""
+    usual = DEFAULT_WINDOW if spells is None else int(np.median(spells))
     # A stray row, say under a misspelt machine, gives no window however short they are.
     shortest = lengths.min(where=lengths >= _SHORTEST_DEFAULT_WINDOW, initial=DEFAULT_WINDOW)
     window = max(min(usual, shortest), _SHORTEST_DEFAULT_WINDOW)
@@ -46,6 +45,8 @@ def _pauses(rows: Rows, window: int) -> np.ndarray:
         return np.zeros(len(rows.recording), bool)
     times = pd.Series(rows.times).groupby(rows.recording)
     gaps = times.diff()
+    if not gaps.max() > RARE * gaps[gaps > 0].min():
+        return np.zeros(len(gaps), bool)
     usual = pd.DataFrame({"gap": RARE * gaps.where(gaps > 0), "window": times.diff(window - 1)})
     longest = usual.groupby(rows.recording).median().max(axis=1)
     return gaps.to_numpy() > longest.loc[rows.recording].to_numpy()

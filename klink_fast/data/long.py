@@ -24,11 +24,12 @@ def pivot(
     names = find_columns(sensors, names, "sensors") if sensors else names
     sensor = pd.Index(names).get_indexer(spelt)[codes]
     rows, sensor = rows[sensor >= 0], sensor[sensor >= 0]
-    table, recording, times = rows.table, pd.factorize(rows.recording)[0], rows.times
+    table, recording, times = rows.table, pd.factorize(rows.recording, sort=True)[0], rows.times
     if times is None:
         times = table.groupby([recording, sensor]).cumcount().to_numpy()
     step = table.groupby([recording, times]).ngroup().to_numpy()
-    if (again := np.flatnonzero(pd.Index(step * len(names) + sensor).duplicated())).size:
+    cell = sensor * (step.max() + 1) + step
+    if (again := np.flatnonzero(pd.Index(cell).duplicated())).size:
         raise InputError(
             f"{place(table, again[0])} gives {quoted(names[sensor[again[0]]])} a second value at "
             "one time. Give group=... or case=... if a column tells recordings apart."
@@ -37,9 +38,13 @@ def pivot(
         _check_labels(table[roles.label], step)
     counts = np.bincount(sensor)
     if EVIDENCE <= counts.max() < _SHARED_CLOCK * (step.max() + 1):
-        step = _rounds(recording, sensor, step)
+        order = np.argsort(step, kind="stable")
+        table, recording, times = table.iloc[order], recording[order], times[order]
+        sensor = sensor[order]
+        step = _rounds(recording, sensor, step[order])
 
-    _, first = np.unique(step, return_index=True)
+    first = np.full(step.max() + 1, len(step))
+    np.minimum.at(first, step, np.arange(len(step)))
     check_size(4 * len(names) * len(first), 4 * len(table), "With its gaps filled")
     series = np.full((len(names), len(first)), np.nan, np.float32)
     series[sensor, step] = readings(table[roles.value], decimal)

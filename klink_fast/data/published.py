@@ -12,7 +12,8 @@ from klink_fast.data.dataset import Dataset
 from klink_fast.data.files import find_file, open_seekable, reading
 from klink_fast.data.limits import check_size
 from klink_fast.data.messages import listing
-from klink_fast.data.series import line_batches, parse_rows, read_matrix
+from klink_fast.data.series import Lines, line_batches, parse_rows, read_matrix
+from klink_fast.data.threads import in_threads
 from klink_fast.data.windows import Windows, window_starts
 from klink_fast.errors import InputError
 
@@ -48,6 +49,19 @@ def read_har(folder: Path) -> Dataset:
     return Dataset(X, y.astype(str), list(HAR_SENSORS), subjects, "UCI-HAR", continuous=False)
 
 
+def _wisdm_records(batch: Lines) -> tuple[pa.Array, np.ndarray, list[int]]:
+    """Users and activities, and readings, each end to end; and the lines of broken records."""
+    lines, texts = batch
+    records = pc.split_pattern(pc.ascii_trim(texts, "; \t"), ";")
+    lines, records = lines[records.value_parent_indices()], records.flatten()
+    sound = pc.match_substring_regex(records, _WISDM_RECORD).to_numpy(zero_copy_only=False)
+    filled = pc.binary_length(pc.ascii_trim_whitespace(records.filter(~sound))).to_numpy() > 0
+    cells = pc.split_pattern(records.filter(sound), ",")
+    owners = pc.ascii_trim_whitespace(pc.list_slice(cells, 0, 2).flatten())
+    values = parse_rows(pc.list_slice(cells, 3, 6), lines[sound])
+    return owners, values, lines[~sound][filled].tolist()
+
+
 def read_wisdm(path: Path, *, window: int = 128, step: int | None = None) -> Dataset:
     """WISDM v1.1 (Kwapisz, Weiss and Moore, 2010): records of `user,activity,time,x,y,z;`.
 
@@ -55,15 +69,10 @@ def read_wisdm(path: Path, *, window: int = 128, step: int | None = None) -> Dat
     within one user's activity.
     """
     owners, parts, broken = [], [], []
-    for lines, texts in line_batches(path):
-        records = pc.split_pattern(texts, ";")
-        lines, records = lines[records.value_parent_indices()], records.flatten()
-        sound = pc.match_substring_regex(records, _WISDM_RECORD).to_numpy(zero_copy_only=False)
-        blank = np.asarray(pc.equal(pc.ascii_trim_whitespace(records), ""))
-        broken += lines[~(sound | blank)].tolist()
-        cells = pc.split_pattern(records.filter(pa.array(sound)), ",")
-        owners.append(pc.ascii_trim_whitespace(pc.list_slice(cells, 0, 2).flatten()))
-        parts.append(parse_rows(pc.list_slice(cells, 3, 6), lines[sound]))
+    for owner, part, lines in in_threads(_wisdm_records, line_batches(path)):
+        owners.append(owner)
+        parts.append(part)
+        broken += lines
     count = sum(map(len, parts)) // 3
     if len(broken) > count / 100:
         raise InputError(f"Lines {listing(broken)} are not records of user,activity,time,x,y,z;")

@@ -32,25 +32,32 @@ class Rows:
 
 
 def in_order(table: pd.DataFrame, roles: Roles, decimal: str, date_format: str | None) -> Rows:
-    """By recording and time. A coarse clock may repeat a time, but not come back to one."""
+    """By recording and time. A coarse clock may repeat a time, but not come back to one.
+
+    A long table keeps its order, since pivoting puts each reading in its place.
+    """
     recording = _recordings(table, roles)
     if not roles.time:
         return Rows(table, recording, None)[np.argsort(recording, kind="stable")]
     written = stamps(table, roles)
     times = _times(written, decimal, date_format)
     turns = np.diff(recording)
-    if ((turns > 0) | ((turns == 0) & (times[1:] > times[:-1]))).all():
+    sorted_already = ((turns > 0) | ((turns == 0) & (times[1:] > times[:-1]))).all()
+    clock = is_text(written) and is_clock(written.iloc[0])
+    if sorted_already or (roles.sensor and not clock):
         return Rows(table, recording, times)
     series = [recording, pd.factorize(table[roles.sensor])[0]] if roles.sensor else [recording]
     steps = pd.Series(times).groupby(series).diff()
     direction = -1 if (steps < 0).sum() > RARE * (steps > 0).sum() else 1
-    if is_text(written) and is_clock(written.iloc[0]):
+    if clock:
         times = times + direction * _DAY * _midnights(direction * steps, series)
+    if roles.sensor:
+        return Rows(table, recording, times)
     order = np.arange(len(table))[::direction]
     as_written = order[np.argsort(recording[order], kind="stable")]
     order = order[np.lexsort((times[order], recording[order]))]
     tied = np.flatnonzero((np.diff(times[order]) == 0) & (np.diff(recording[order]) == 0))
-    if tied.size and not roles.sensor and not np.array_equal(order, as_written):
+    if tied.size and not np.array_equal(order, as_written):
         raise InputError(
             f"{place(table, order[tied[0] + 1])} has the same time as "
             f"{place(table, order[tied[0]]).lower()}, and the rows are not in order of time. "

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +13,13 @@ import pyarrow.compute as pc
 from klink_fast.data.files import BATCH_CHARACTERS, content_batches
 from klink_fast.data.limits import check_size
 from klink_fast.data.messages import quoted
+from klink_fast.data.threads import in_threads
 from klink_fast.errors import InputError
 
 MISSING = ["", "?", "NaN", "nan", "NAN", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"]
 NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
+#: The numbers and the texts of some lines.
+type Lines = tuple[np.ndarray, pa.Array]
 
 
 def without_missing(cells: pa.Array) -> pa.Array:
@@ -67,12 +71,12 @@ def parse_rows(rows: pa.ListArray, lines: Sequence[int] | np.ndarray) -> np.ndar
         ) from None
 
 
-def line_batches(path: Path) -> Iterator[tuple[np.ndarray, pa.Array]]:
+def line_batches(path: Path) -> Iterator[Lines]:
     """`content_batches` as arrays, with ASCII spaces only."""
     for numbers, lines in content_batches(path, None):
         if not all(map(str.isascii, lines)):
             lines = [" ".join(line.split()) for line in lines]
-        yield np.array(numbers), pa.array(lines, pa.large_string())
+        yield numbers, pa.array(lines, pa.large_string())
 
 
 class SeriesParser:
@@ -140,20 +144,26 @@ def _fill(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 def read_matrix(path: Path) -> np.ndarray:
     """Float32 (rows, columns), from numbers with spaces between them."""
-    parts, width = [], 0
-    for lines, texts in line_batches(path):
-        rows = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(texts))
-        counts = rows.value_lengths().to_numpy()
-        width = width or counts[0]
-        if (uneven := np.flatnonzero(counts != width)).size:
+    batches = line_batches(path)
+    if (opening := next(batches, None)) is None:
+        raise InputError("The file holds no cases.")
+    width = len(_words(opening[1][:1])[0])
+
+    def parse(batch: Lines) -> np.ndarray:
+        lines, texts = batch
+        rows = _words(texts)
+        if (uneven := np.flatnonzero(rows.value_lengths().to_numpy() != width)).size:
             raise InputError(
                 f"Line {lines[uneven[0]]} should be {width} numbers with spaces between them, "
                 f"like the first, but is {quoted(texts[uneven[0]].as_py())}."
             )
-        parts.append(parse_rows(rows, lines))
-    if not parts:
-        raise InputError("The file holds no cases.")
-    return np.concatenate(parts).reshape(-1, width)
+        return parse_rows(rows, lines)
+
+    return np.concatenate([*in_threads(parse, chain([opening], batches))]).reshape(-1, width)
+
+
+def _words(texts: pa.Array) -> pa.ListArray:
+    return pc.ascii_split_whitespace(pc.ascii_trim_whitespace(texts))
 
 
 def stack_if_equal(cases: list[np.ndarray]) -> np.ndarray | list[np.ndarray]:

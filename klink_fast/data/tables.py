@@ -20,6 +20,7 @@ from klink_fast.data.labels import first_of_each, is_continuous, one_spelling, r
 from klink_fast.data.long import pivot
 from klink_fast.data.messages import listing, quoted
 from klink_fast.data.rows import Rows, in_order, stamps
+from klink_fast.data.threads import in_threads
 from klink_fast.errors import InputError
 
 Column = str | bool | None
@@ -69,7 +70,8 @@ def read_table(
 
     table, lengths = rows.table, np.bincount(rows.recording)
     labels, continuous = _labels(table, roles, decimal, continuous)
-    flicker = labels is not None and not continuous and runs(labels).mean() < 2
+    spells = None if labels is None or continuous else runs(labels)
+    flicker = spells is not None and bool(spells.mean() < 2)
     if not (roles.time or roles.case or roles.sensor or window or like):
         columns.check_is_log(names, flicker)
     # After training on whole cases, a table with no case column is one case.
@@ -83,7 +85,7 @@ def read_table(
         # No class changes at almost every step, but a count such as remaining life does.
         if flicker and continuous is None:
             continuous = True
-        window = window or logs.default_window(lengths, None if continuous else labels)
+        window = window or logs.default_window(lengths, None if continuous else spells)
         step = step or max(window // 2, 1)
         X = logs.cut(series, rows, window, step)
         if labels is not None:
@@ -146,8 +148,8 @@ def _wide(
     rows: Rows, roles: Roles, sensors: list[str] | None, decimal: str
 ) -> tuple[list[str], np.ndarray]:
     """The sensors' names, and (sensors, rows)."""
-    table = rows.table
-    names = columns.candidate_sensors(table, roles, decimal)
+    names = columns.candidate_sensors(rows.table, roles, decimal)
+    table = dict(rows.table.items())
     remarks = [name for name in names if columns.is_remark(table[name], decimal)]
     names = [name for name in names if name not in remarks]
     if sensors:
@@ -159,10 +161,12 @@ def _wide(
         raise InputError(f"None of the columns {listing(table)} is a sensor. Give sensors=....")
     labels = pd.factorize(table[roles.label])[0] if roles.label else None
     same_recording = np.diff(rows.recording) == 0
-    series = np.empty((len(names), len(table)), np.float32)
-    for row, name in zip(series, names, strict=True):
+    series = np.empty((len(names), len(rows.table)), np.float32)
+
+    def fill(position: int) -> None:
+        name = names[position]
         try:
-            row[:] = values = readings(table[name], decimal, np.float64)
+            series[position] = values = readings(table[name], decimal, np.float64)
         except InputError:
             filled = table[name].dropna()
             if sensors or parse_numbers(filled, decimal)[1].mean() <= 0.5:
@@ -171,6 +175,8 @@ def _wide(
             raise columns.not_a_sensor(name, evidence, "label", "case", "group", "time") from None
         if not sensors:
             columns.check_sensor(name, values, same_recording, rows.times, labels)
+
+    list(in_threads(fill, range(len(names)), len(rows.table)))
     return names, series
 
 
@@ -200,7 +206,12 @@ def _labels(
 
 
 def _one_label_each(labels: pd.Series | None, owner: np.ndarray) -> bool:
-    return labels is None or labels.groupby(owner).nunique().max() <= 1
+    """For rows that are in order of their owner."""
+    if labels is None:
+        return True
+    owner = owner[labels.notna()]
+    changes = np.cumsum(runs(labels))[:-1]
+    return bool((owner[changes] != owner[changes - 1]).all())
 
 
 def _case_labels(labels: pd.Series, recording: np.ndarray) -> pd.Series:

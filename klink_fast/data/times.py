@@ -41,7 +41,7 @@ def parse_times(stamps: Any, where: Callable[[int], str], date_format: str | Non
         return _evenly(stamps.to_numpy())
     if stamps.dtype.kind in "mM":
         return _seconds(stamps)
-    codes, texts = pd.factorize(stamps.astype(str).str.strip())
+    codes, texts = pd.factorize(stamps.astype(str))
     readings, failed = [], np.intp(0)
     if date_format is None and pd.notna(pd.to_numeric(texts[0], errors="coerce")):
         numbers = pd.to_numeric(texts, errors="coerce").to_numpy()

@@ -76,7 +76,7 @@ def _align(case: str, number: int, date_format: str | None) -> str:
     if len(pairs) != sum(counts) or outline != [",".join("x" * count) for count in counts]:
         raise InputError(f"Line {number} is not made of (time,value) pairs.")
     stamps, values = zip(*pairs, strict=True)
-    moments = parse_times(stamps, lambda _: f"Line {number}", date_format)
+    moments = parse_times([*map(str.strip, stamps)], lambda _: f"Line {number}", date_format)
     times, step = np.unique(moments, return_inverse=True)
     check_size(8 * len(counts) * len(times), len(case), "With its gaps filled")
     cell = np.repeat(np.arange(len(counts)), counts) * len(times) + step
