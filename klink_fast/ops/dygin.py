@@ -251,14 +251,16 @@ def aggregate(x: Tensor, mix: Mixing, margins: tuple[int, int], triton: bool) ->
 
 def _propagate_time_last(x: Tensor, mix: Mixing) -> Tensor:
     """A dense graph's product with whole runs of time, which copy faster than single values."""
-    slots = x.unflatten(3, (len(mix.p), -1))
+    slots = x.unflatten(3, (len(mix.p), -1)).permute(3, 2, 0, 1, 4)
     matrices, own = _merged(mix, x.dtype)
-    out = torch.einsum("gij,bcjgs->bcigs", matrices, slots)
+    rows = slots.flatten(2)
+    if mix.carry and len(rows) > 1:
+        out = torch.baddbmm(F.pad(rows, (0, 0, 0, 0, 1, -1)), matrices, rows)
+    else:
+        out = torch.bmm(matrices, rows)
     if own is not None:
-        out = torch.addcmul(out, slots, own.mT[:, :, None])
-    if mix.carry and len(mix.p) > 1:
-        out = F.pad(slots, (0, 0, 1, -1)).add_(out)
-    return out
+        out = torch.addcmul(out, rows, own[:, :, None])
+    return out.view(slots.shape).permute(2, 3, 1, 0, 4)
 
 
 def propagate(x: Tensor, mix: Mixing, backend: str = "auto") -> Tensor:

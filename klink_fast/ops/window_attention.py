@@ -28,7 +28,7 @@ MAX_WIDTH, MAX_CHANNELS = 128, 64
 #: Up to this many nodes in a window, the scores are hardly larger than the features, and are kept.
 DENSE_NODES = 64
 #: Scores held at once by the PyTorch path: what a core's cache holds, or enough to fill a GPU.
-CPU_CHUNK, GPU_CHUNK = 2**17, 2**25
+CPU_CHUNK, GPU_CHUNK = 2**19, 2**25
 
 
 def window_attention(
@@ -114,15 +114,16 @@ def _tables(
 def _kept_tables(*arguments: Any) -> tuple[Tensor, Tensor]:
     with torch.inference_mode(False):
         tables = _tables(*arguments)
-    torch.cuda.current_stream(tables[0].device).synchronize()  # Other streams will read them.
+    if tables[0].is_cuda:  # Other streams will read them.
+        torch.cuda.current_stream(tables[0].device).synchronize()
     return tables
 
 
 def _may_keep(x: Tensor) -> bool:
-    """Whether this is a plain call on a GPU. A recording would outlive a table that is dropped."""
-    if not x.is_cuda or launches_are_cheap() or type(x) is not Tensor or torch.jit.is_tracing():
+    """Whether this is a plain call. A recording would outlive a table that is dropped."""
+    if launches_are_cheap() or type(x) is not Tensor or torch.jit.is_tracing():
         return False
-    return not torch.cuda.is_current_stream_capturing()
+    return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def _new_output(value: Tensor, size: int, number: int) -> Tensor:
