@@ -1,9 +1,12 @@
 """Measuring rows on one device, and keeping each result as it comes."""
 
+import math
+import statistics
 import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -14,6 +17,7 @@ from klink_fast.bench.worker import Worker
 from klink_fast.errors import UnavailableError
 
 CACHES = ("TRITON_CACHE_DIR", "KLINK_FAST_CACHE", "CUDA_CACHE_PATH")
+_TURNS, _QUICK_MS = 3, 1500
 
 
 class Bench:
@@ -69,6 +73,7 @@ class Bench:
             entry = earlier or Entry(row, {}, **self.origin)
             if retry:
                 entry.sides = {side: each for side, each in entry.sides.items() if "ms" in each}
+            fresh = not entry.sides
             for side in row.sides(self.best):
                 if side in entry.sides or "disagrees" in entry.sides.get("ours", {}):
                     continue
@@ -76,8 +81,26 @@ class Bench:
                     return False
                 entry.sides[side] = self.side(row, side)
                 self.results.put(self.name, entry)
+            if fresh and self._is_quick(entry):
+                self._take_turns(entry)
+                self.results.put(self.name, entry)
             done(entry)
         return True
+
+    def _is_quick(self, entry: Entry) -> bool:
+        """Whether the sides are on a CPU, and can be timed again at little cost."""
+        row, times = entry.row, [each.get("ms", math.inf) for each in entry.sides.values()]
+        plain = self.kind == "cpu" and not (self.best or row.is_fit or row.is_epoch)
+        return plain and self.seconds > 0 and max(times) < _QUICK_MS * (10 if row.is_on_host else 1)
+
+    def _take_turns(self, entry: Entry) -> None:
+        """A shared CPU's pace drifts, so each side gets the median of several turns."""
+        times = {side: [record["ms"]] for side, record in entry.sides.items()}
+        for _, side in product(range(_TURNS - 1), times):
+            if "ms" in (again := self._calls(entry.row, side)):
+                times[side].append(again["ms"])
+        for side, record in entry.sides.items():
+            record["ms"] = statistics.median(times[side])
 
     def side(self, row: Row, side: str, share: float = 1.0) -> dict[str, Any]:
         """One side's record, which is not saved. Its check takes `share` of a card's memory."""

@@ -145,7 +145,7 @@ def test_bad_arguments_are_named():
         window_attention(*pair(1, 3, 4, 130), Windowing(2, 1, 1), 0.7, "triton")
 
 
-@pytest.mark.gpu
+@pytest.mark.triton
 @pytest.mark.parametrize("windows", [Windowing(2, 2, 3), Windowing(2, 1, 4), Windowing(1, 1, 5)])
 def test_small_inputs_train_after_inference_mode(monkeypatch, windows):
     monkeypatch.undo()
@@ -153,7 +153,7 @@ def test_small_inputs_train_after_inference_mode(monkeypatch, windows):
     fast, plain = both(windows, "auto")
     inputs = pair(2, 5, 7)
     with torch.inference_mode():
-        fast(*(x.cuda() for x in inputs))
+        fast(*(x.to(DEVICE) for x in inputs))
     runs = [outputs_and_gradients(f, inputs, torch.float64) for f in (fast, plain)]
     assert module._kept_tables.cache_info().hits == 1
     for got, want in zip(*runs, strict=True):

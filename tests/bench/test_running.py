@@ -82,6 +82,20 @@ def test_no_time_is_kept_for_a_wrong_result(scripted):
     assert tables.worst_first([entry(ours=9, eager=1), result])[0] is result
 
 
+@pytest.mark.parametrize(
+    ("times", "kept"),
+    [([9, 2, 1, 40, 3, 4], [3, 4]), ([9, 2000], [9, 2000])],
+    ids=["quick", "slow"],
+)
+def test_quick_sides_take_turns_on_a_cpu(scripted, times, kept):
+    given = iter(times)
+    bench, asked = scripted(lambda what, _: what == "measure" and {"ms": next(given)})
+    bench.run([Row("edge-mse", suites.HAR)])
+    sides = [arguments["side"] for what, arguments, *_ in asked if what == "measure"]
+    assert sides == ["ours", "eager"] * (len(times) // 2)
+    assert [side["ms"] for side in bench.results.entries(bench.name)[0].sides.values()] == kept
+
+
 def test_a_side_that_cannot_be_captured_runs_without_a_graph(scripted):
     def reply(what, arguments):
         cramped = arguments["side"] == "eager" or "capture" not in arguments
