@@ -153,7 +153,7 @@ def test_small_inputs_train_after_inference_mode(monkeypatch, windows):
     fast, plain = both(windows, "auto")
     inputs = pair(2, 5, 7)
     with torch.inference_mode():
-        fast(*(x.to(DEVICE) for x in inputs))
+        fast(*(x.to(DEVICE, torch.float64) for x in inputs))
     runs = [outputs_and_gradients(f, inputs, torch.float64) for f in (fast, plain)]
     assert module._kept_tables.cache_info().hits == 1
     for got, want in zip(*runs, strict=True):
