@@ -9,6 +9,10 @@ from hypothesis import HealthCheck, settings
 # Triton reads this when it is first imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    if find_spec("triton"):
+        from tests import sanitizer
+
+        sanitizer.install()
 # Accuracy in float32 is what the tests measure, and convolutions use TF32 by default.
 torch.backends.cudnn.allow_tf32 = False
 os.environ.setdefault("KLINK_FAST_CACHE", str(Path(__file__).parents[1] / ".pytest_cache/library"))
@@ -25,6 +29,10 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--shapes", type=int, default=20, help="random shapes to try the kernels on")
 
 
 def pytest_runtest_setup(item):
