@@ -51,10 +51,12 @@ def default_plan(backbone: str, shape: tuple[int, int, int], classifies: bool) -
     It follows from the data's (cases, sensors, time) alone, and never from the device.
     """
     cases, sensors, length = shape
-    effort = 1500 if backbone == "todynet" and classifies else 800
+    # HAGCN's stacked LSTMs need several times the steps of the others.
+    slow = backbone == "hagcn"
+    effort = 1600 if slow else 1500 if backbone == "todynet" and classifies else 800
     training = Recipe(
         epochs=min(max(math.ceil(effort / math.sqrt(cases)), 4), 200),
-        batch_size=min(max(cases // 100, 16), 100),
+        batch_size=min(max(cases // 100, 16), 25 if slow else 100),
         averaging=0.05,
         unaugmented=1 / 3,
     )
@@ -64,6 +66,8 @@ def default_plan(backbone: str, shape: tuple[int, int, int], classifies: bool) -
     else:
         # A quicker start can kill the few ReLUs of FC-STGNN's head.
         options, training = {}, replace(training, rate=2e-3, warmup=0.2, weight_decay=0.1)
+    if slow:
+        options = {"patch_length": math.ceil(length / min(math.ceil(length / 64), 8))}
     if classifies:
         training = replace(training, label_smoothing=0.1, crop=0.2, shift=0.05, gain=0.1)
     else:

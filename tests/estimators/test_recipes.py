@@ -61,3 +61,12 @@ def test_a_strided_model_exports(tmp_path):
     session = runtime.InferenceSession(tmp_path / "model.onnx")
     out = session.run(None, {session.get_inputs()[0].name: X})[0]
     np.testing.assert_allclose(out, model.predict_proba(X), atol=1e-5)
+
+
+@given(st.integers(2, 10**7), st.integers(1, 20000))
+def test_hagcn_gets_more_steps_on_few_patches(cases, length):
+    own, usual = (default_plan(name, (cases, 14, length), False) for name in ("hagcn", "fcstgnn"))
+    assert own.training.epochs >= usual.training.epochs
+    assert own.training.batch_size <= min(25, usual.training.batch_size)
+    patches = -(-length // own.backbone_options["patch_length"])
+    assert patches == min(-(-length // 64), 8)
