@@ -8,6 +8,9 @@ from klink_fast.ops.dygin import check_graph, mixing, propagate
 from klink_fast.ops.layout import contiguous
 from klink_fast.ops.pooling import pool_graph
 
+# With fewer nodes, a CPU convolves faster if they are contiguous. With more, the gradient is slow.
+_NODES_LAST_BELOW = 384
+
 
 class Group_Linear(nn.Module):
     """A map of the channels for each slot."""
@@ -129,6 +132,5 @@ class Dense_TimeDiffPool2d(nn.Module):
                 f"x is {tuple(x.shape)}, but this layer takes (cases, channels, {nodes}, time)."
             )
         pooled, _ = pool_graph(self.time_conv.weight.squeeze(2), self.re_param.squeeze(1), adj)
-        # A CPU convolves faster with the nodes, which are its channels here, contiguous.
-        x = contiguous(x.mT).mT if x.is_cpu else x
+        x = contiguous(x.mT).mT if x.is_cpu and nodes < _NODES_LAST_BELOW else x
         return self.time_conv(x.transpose(1, 2)).transpose(1, 2), pooled
