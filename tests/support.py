@@ -6,9 +6,16 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from klink_fast.models.todynet import TodyNet
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 DRAWS = 8
+
+
+def layer(channels=3, **changes):
+    model = TodyNet(2, 8, 2, widths=[channels], kernel_sizes=[4], dropout=0.0).to(DEVICE)
+    return model._layers()[0]._replace(**changes)
 
 
 def draws_for(x):

@@ -10,14 +10,13 @@ from torch import nn
 from torch.nn.functional import normalize
 
 from klink_fast import ops, reference
-from klink_fast.models.todynet import TodyNet
 from klink_fast.nn.activation import finish_layer
 from klink_fast.ops.convolution import Route, convolve_channels, convolve_nodes
 from klink_fast.ops.dygin import Mixing, aggregate
 from klink_fast.ops.patch_encoder import kernels_fit, patch_moments, patch_projection
 from klink_fast.ops.slot_features import slot_features
 from klink_fast.ops.window_attention import Windowing, window_attention
-from tests.support import DEVICE, DTYPES, outputs_and_gradients
+from tests.support import DEVICE, DTYPES, layer, outputs_and_gradients
 
 pytestmark = [
     pytest.mark.triton,
@@ -44,12 +43,6 @@ class Draw(random.Random):
         """With its axes in any order in memory."""
         order = self.sample(range(len(shape)), len(shape))
         return torch.empty_permuted(shape, order).normal_()
-
-
-def layer(**changes):
-    return (
-        TodyNet(2, 8, 2, widths=[2], kernel_sizes=[2], dropout=0.0)._layers()[0]._replace(**changes)
-    )
 
 
 def topk(draw):

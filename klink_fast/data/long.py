@@ -28,8 +28,7 @@ def pivot(
     if times is None:
         times = table.groupby([recording, sensor]).cumcount().to_numpy()
     step = table.groupby([recording, times]).ngroup().to_numpy()
-    cell = sensor * (step.max() + 1) + step
-    if (again := np.flatnonzero(pd.Index(cell).duplicated())).size:
+    if (again := np.flatnonzero(pd.Index(step * len(names) + sensor).duplicated())).size:
         raise InputError(
             f"{place(table, again[0])} gives {quoted(names[sensor[again[0]]])} a second value at "
             "one time. Give group=... or case=... if a column tells recordings apart."

@@ -4,20 +4,14 @@ import pytest
 import torch
 from torch import nn
 
-from klink_fast.models.todynet import TodyNet
 from klink_fast.nn.activation import finish_layer
 from klink_fast.ops.convolution import Route, convolve_channels, convolve_nodes
 from klink_fast.ops.dygin import Mixing, aggregate
 from klink_fast.ops.slot_features import slot_features
-from tests.support import DEVICE, DTYPES, assert_as_accurate, assert_close
+from tests.support import DEVICE, DTYPES, assert_as_accurate, assert_close, layer
 
 pytestmark = [pytest.mark.triton, pytest.mark.usefixtures("nan_buffers")]
 dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=str)
-
-
-def layer(channels=3, **changes):
-    model = TodyNet(2, 8, 2, widths=[channels], kernel_sizes=[4], dropout=0.0).to(DEVICE)
-    return model._layers()[0]._replace(**changes)
 
 
 def both(function):
