@@ -1,4 +1,4 @@
-"""Count the FLOPs, bytes and peak memory of TodyNet's step on the kernels, with no GPU.
+"""Count the FLOPs, bytes and peak memory of TodyNet's step and inference, with no GPU.
 
     python -m benchmarks.todynet_floors [SENSORS LENGTH [BATCH]]
 
@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from klink_fast.models import TodyNet
+from klink_fast.nn import todynet as stack
 
 FLOPS_PER_SECOND, BYTES_PER_SECOND = 790e12, 3.0e12
 ROWS = {
@@ -39,7 +40,7 @@ ROWS = {
 def flops(op, args, kwargs, out):
     match op.overloadpacket.__name__:
         case "slot_convolution":
-            x, weight, _, _, padding, *_ = args
+            x, weight, _, _, _, padding, *_ = args
             steps = x.shape[2] + sum(padding) - weight.shape[2] + 1
             return 2 * len(x) * steps * x.shape[4] * weight.numel()
         case "slot_correlation":
@@ -80,22 +81,31 @@ class Tally(TorchDispatchMode):
         return out
 
 
-def main(sensors=963, length=144, batch=16):
-    with FakeTensorMode(), Tally() as tally:
-        model = TodyNet(sensors, length, 7, backend="triton")
+def count(sensors, length, batch, training):
+    """The tally of a training step, or of inference."""
+    with FakeTensorMode(), Tally() as tally, torch.set_grad_enabled(training):
+        model = TodyNet(sensors, length, 7, backend="triton").train(training)
         optimiser = torch.optim.Adam(model.parameters(), fused=True)
         for _ in range(2):  # The second step has Adam's state.
             tally.rows.clear()
             with torch.autocast("cpu", torch.bfloat16):
                 out = model(torch.empty(batch, sensors, length))
-            out.sum().backward()
-            optimiser.step()
-            optimiser.zero_grad()
+            if training:
+                out.sum().backward()
+                optimiser.step()
+                optimiser.zero_grad()
+    return tally
+
+
+def main(sensors=963, length=144, batch=16):
+    stack._PART_BYTES["cpu"] = stack._PART_BYTES["cuda"]  # The fake tensors say "cpu".
+    step, inference = (count(sensors, length, batch, training) for training in (True, False))
+    rows = [*dict.fromkeys(ROWS.values()), "Seams, weights, graph and Adam", "All"]
+    costs = {row: step.rows[row] for row in rows} | {"Inference, all": inference.rows["All"]}
     print("| Kernel | Calls | TFLOP | GB | Floor, ms |\n|---|--:|--:|--:|--:|")
-    for row in dict.fromkeys([*ROWS.values(), "Seams, weights, graph and Adam", "All"]):
-        calls, work, moved, floor = tally.rows[row]
+    for row, (calls, work, moved, floor) in costs.items():
         print(f"| {row} | {calls} | {work / 1e12:.2f} | {moved / 1e9:.1f} | {floor * 1e3:.1f} |")
-    print(f"\nPeak memory: {tally.peak / 2**30:.1f} GiB")
+    print(f"\nPeak memory: {step.peak / 2**30:.1f} GiB; inference {inference.peak / 2**30:.2f} GiB")
 
 
 if __name__ == "__main__":

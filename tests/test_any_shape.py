@@ -14,6 +14,7 @@ from klink_fast.nn.activation import finish_layer
 from klink_fast.ops.convolution import Route, convolve_channels, convolve_nodes
 from klink_fast.ops.dygin import Mixing, aggregate
 from klink_fast.ops.patch_encoder import kernels_fit, patch_moments, patch_projection
+from klink_fast.ops.seams import with_ends
 from klink_fast.ops.slot_features import slot_features
 from klink_fast.ops.window_attention import Windowing, window_attention
 from tests.support import DEVICE, DTYPES, layer, outputs_and_gradients
@@ -79,12 +80,25 @@ def channel_convolution(draw):
         (slots, outputs, taps, inputs),
         (slots, outputs, nodes),
         (cases, slots + 1, taps - 1, outputs, nodes),
+        (slots + 1, taps - 1, outputs, nodes),
     ]
 
     def convolve(triton, x, weight, *rest):
         return convolve_channels(x, weight, route(triton), *rest)
 
-    return convolve, [draw.tensor(*shape) for shape in shapes[: draw.randint(2, 3 + (taps > 1))]]
+    given = draw.randint(2, 5 if taps > 1 else 3)
+    return convolve, [draw.tensor(*shape) for shape in shapes[:given]]
+
+
+def slot_ends(draw):
+    x = draw.tensor(draw.size(3), draw.size(3), draw.size(9), draw.size(140), draw.size(150))
+    steps = draw.randint(1, x.shape[2])
+
+    def ends(triton, x):
+        whole, ends = with_ends(x, steps, triton)
+        return torch.cat([2 * whole.flatten(), ends.flatten()])
+
+    return ends, [x]
 
 
 def node_convolution(draw):
@@ -194,6 +208,7 @@ PROBLEMS = [
     attention,
     edge_mse,
     info_nce,
+    slot_ends,
 ]
 
 

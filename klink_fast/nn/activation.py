@@ -63,8 +63,8 @@ class _Fused(torch.autograd.Function):
 
 
 def _moments(x: Tensor, real: int) -> tuple[Tensor, Tensor, int]:
-    # Sums about one of the values, rather than about zero, do not cancel when the mean is large.
-    pivot = x[0, x.shape[1] // 2, :, 0].float()
+    # Sums about a guess at the mean, rather than about zero, do not cancel when the mean is large.
+    pivot = x[0, x.shape[1] // 2, :, :real].mean(1, dtype=torch.float32)
     count = x.shape[0] * x.shape[1] * real
     offset, square = activation_sums(x, real, pivot[None], 0.0, None, None).sum(0) / count
     return pivot + offset, (square - offset.square()).clamp(min=0), count
@@ -116,6 +116,14 @@ def activate(x: Tensor, layer: Layer) -> Tensor:
     return F.dropout(x.relu_() if is_relu(layer) else layer.activation(x), layer.dropout)
 
 
+def mean_of_real(x: Tensor, real: int) -> Tensor:
+    """The mean of (cases, time, channels, nodes) over time and the first `real` nodes."""
+    # A sum's gradient is a view, where a mean's would be written out in full. Time goes first,
+    # so that the one large pass reads whole rows.
+    total = x.sum(1, dtype=sum_dtype(x.dtype))[..., :real].sum(2)
+    return (total / (x.shape[1] * real)).to(x.dtype)
+
+
 def finish_layer(x: Tensor, real: int, layer: Layer, average: bool, triton: bool) -> Tensor:
     """BatchNorm, the activation and dropout.
 
@@ -140,7 +148,5 @@ def finish_layer(x: Tensor, real: int, layer: Layer, average: bool, triton: bool
         # Time as the batch makes this the contiguous layout, for which BatchNorm copies nothing.
         out = activate(series.flatten(0, 1)[..., None], layer).reshape(series.shape)
     if average:
-        # A sum's gradient is a view, where a mean's would be written out in full.
-        total = out.sum((1, 3), dtype=sum_dtype(out.dtype))
-        return (total / (x.shape[1] * real)).to(out.dtype)
+        return mean_of_real(out, real)
     return F.pad(out, (0, padding)) if padding else out

@@ -7,6 +7,7 @@ docs/reordering.md.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,13 +16,15 @@ from torch import Tensor
 
 from klink_fast.ops.convolution import Route, convolve_channels, convolve_nodes
 from klink_fast.ops.dygin import Mixing, aggregate
+from klink_fast.ops.seams import with_ends
 from klink_fast.reference.todynet_layer import Layer
 
 # The multiply-adds that pooling first must save, to be worth the seams' many small steps.
 _WORTH_SEAMS = {"cpu": 3 * 10**7, "cuda": 10**10}
 
-#: What is left of a layer after its first convolution.
-Rest = Callable[[Tensor], Tensor]
+#: A part of a layer, with its weights folded. Each takes what the one before it gives, which can
+#: then be freed.
+Step = Callable[[Any], Any]
 
 
 class _Folded(NamedTuple):
@@ -55,11 +58,11 @@ def _thin(inputs: int, width: int) -> bool:
     return 4 * inputs < width
 
 
-def pools_first(windows: Tensor, layer: Layer) -> bool:
-    """Whether pooling before the channels widen is the cheaper order for these shapes."""
-    cases, slots, span, _, nodes = windows.shape
+def pools_first(size: tuple[int, int, int, int], layer: Layer) -> bool:
+    """Whether pooling before the channels widen is cheaper, for (cases, slots, steps, nodes)."""
+    cases, slots, steps, nodes = size
     width, inputs, kernel = layer.filters.shape
-    steps, seam = span - (kernel - 1), kernel - 1
+    seam = kernel - 1
     if layer.taps is None or not 0 < seam < steps:
         return False
     clusters = len(layer.taps)
@@ -70,34 +73,7 @@ def pools_first(windows: Tensor, layer: Layer) -> bool:
     else:
         first += seam * width * nodes * (2 * inputs + clusters) * (slots + 1) // slots
     saved = cases * slots * kernel * (last - first)
-    return 5 * first < 4 * last and saved > _WORTH_SEAMS.get(windows.device.type, 0)
-
-
-def _ends(windows: Tensor, steps: int) -> Tensor:
-    """The `steps` on each side of each seam, (cases, slots + 1, 2, steps, ·, ·); zeros outside."""
-    if windows.stride(3) == 1 and windows.stride(4) != 1:
-        return _ends(windows.mT, steps).mT  # So that the channels stay the contiguous axis.
-    cases, slots, _, *rest = windows.shape
-    ends = windows.new_zeros(cases, slots + 1, 2, steps, *rest)
-    ends[:, 1:, 0] = windows[:, :, -steps:]
-    ends[:, :-1, 1] = windows[:, :, :steps]
-    return ends
-
-
-class _Ends(torch.autograd.Function):
-    """The windows and their `_ends`, whose gradient is added in place, not as full-size zeros."""
-
-    @staticmethod
-    def forward(ctx: Any, windows: Tensor, steps: int) -> tuple[Tensor, Tensor]:
-        return windows.view_as(windows), _ends(windows, steps)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, grad_ends: Tensor) -> tuple[Tensor, None]:
-        # The one reader of the windows is the pooling, so `grad` is a fresh tensor of its own.
-        steps = grad_ends.shape[3]
-        grad[:, :, -steps:].add_(grad_ends[:, 1:, 0])
-        grad[:, :, :steps].add_(grad_ends[:, :-1, 1])
-        return grad, None
+    return 5 * first < 4 * last and saved > _WORTH_SEAMS.get(layer.filters.device.type, 0)
 
 
 def _reach(kernel: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -116,77 +92,98 @@ def _on_each_side(per_slot: Tensor) -> Tensor:
     return torch.stack([padded[:-1], padded[1:]], 1)
 
 
-def _thin_seams(ends: Tensor, filters: Tensor, taps: Tensor, route: Route) -> Tensor:
+def _thin_seams(filters: Tensor, taps: Tensor, reach: tuple[Tensor, Tensor], route: Route) -> Step:
     """The seams from each tap's product with the few input channels, summed for each side."""
-    clusters, kernel, _ = taps.shape
-    products = F.linear(ends.flatten(2, 3), taps.flatten(0, 1)).unflatten(4, (clusters, kernel))
-    step, sides = _reach(kernel, ends.device)
+    (step, sides), (clusters, kernel, _) = reach, taps.shape
+    places = torch.arange(4 * (kernel - 1), device=taps.device)[:, None]
     # The later slot's window starts again, a kernel's overlap after the earlier one's ends.
-    start = step + sides[:, 1:] * (kernel - 1)
-    read = start[:, :, None] + torch.arange(kernel, device=ends.device)[:, None]
-    places = torch.arange(products.shape[2], device=ends.device)[:, None]
-    select = (read[:, :, :, None] == places) & sides[:, :, None, None]
-    features = torch.einsum("esitj,bgtcmj->bgesicm", select.to(ends.dtype), products)
-    weight = _on_each_side(filters).transpose(1, 2).flatten(2)[:, :, None]
-    return convolve_channels(features.flatten(3, 5).contiguous(), weight, route)
+    read = step.add(sides[:, 1:], alpha=kernel - 1)[:, :, None] + places[:kernel]
+    chosen = (read[:, :, :, None] == places) & sides[:, :, None, None]
+    select = chosen.flatten(3).flatten(0, 2).to(taps.dtype)
+    by_tap = taps.transpose(0, 1).flatten(0, 1)
+    weight = _on_each_side(filters).permute(0, 2, 4, 1, 3).flatten(2)[:, :, None]
+
+    def seams(ends: Tensor) -> Tensor:
+        cases, count, _, inputs, _ = ends.shape
+        products = F.linear(ends.transpose(2, 3), by_tap).view(cases * count * inputs, -1, clusters)
+        features = torch.bmm(select.expand(len(products), -1, -1), products)
+        features = features.view(cases, count, inputs, kernel - 1, -1, clusters).transpose(2, 3)
+        return convolve_channels(features.flatten(3, 4), weight, route)
+
+    return seams
+
+
+def _written_seams(filters: Tensor, taps: Tensor, route: Route) -> Step:
+    weight = _on_each_side(filters).flatten(0, 1)
+
+    def seams(ends: Tensor) -> Tensor:
+        widened = convolve_channels(ends.unflatten(2, (2, -1)).flatten(1, 2), weight, route)
+        return convolve_nodes(widened.unflatten(1, (-1, 2)).flatten(2, 3), taps, route)
+
+    return seams
 
 
 def _pool_first(
-    windows: Tensor, folded: _Folded, taps: Tensor, offset: Tensor, route: Route, rectify: bool
-) -> tuple[Tensor, Rest]:
-    filters = folded.filters.to(windows.dtype)
+    folded: _Folded, taps: Tensor, offset: Tensor, route: Route, rectify: bool
+) -> list[Step]:
+    filters = folded.filters.to(taps.dtype)
     _, width, kernel, inputs = filters.shape
-    if torch.compiler.is_compiling():
-        ends = _ends(windows, 2 * (kernel - 1))
-    else:
-        windows, ends = _Ends.apply(windows, 2 * (kernel - 1))
+    reach = _reach(kernel, taps.device)
     if _thin(inputs, width):
-        seams = _thin_seams(ends, filters, taps, route)
+        seams_of = _thin_seams(filters, taps, reach, route)
     else:
-        widened = convolve_channels(ends.flatten(1, 2), _on_each_side(filters).flatten(0, 1), route)
-        seams = convolve_nodes(widened.unflatten(1, (-1, 2)).flatten(2, 3), taps, route)
+        seams_of = _written_seams(filters, taps, route)
 
     # The bias is the same for every case: each tap's image of the gain, summed on its side.
     images = F.linear(folded.gain.to(taps.dtype), taps.flatten(0, 1)).to(folded.bias.dtype)
     images = images.unflatten(2, (-1, kernel))
     interior = folded.bias.mT @ images.sum(3) + offset
-    sides = _reach(kernel, windows.device)[1].to(images.dtype)
-    sums = torch.einsum("esj,gsrmj->gesrm", sides, _on_each_side(images)).flatten(2, 3)
-    field = _on_each_side(folded.bias).flatten(1, 2).mT[:, None] @ sums + offset
-    seams = seams + field.to(seams.dtype)
-    pooled = convolve_nodes(windows, taps, route)
-    return pooled, lambda x: convolve_channels(x, filters, route, interior, seams, rectify)
+    sums = torch.einsum("esj,gsrmj->gesrm", reach[1].to(images.dtype), _on_each_side(images))
+    field = _on_each_side(folded.bias).flatten(1, 2).mT[:, None] @ sums.flatten(2, 3) + offset
+
+    def join(windows: Tensor) -> tuple[Tensor, Tensor]:
+        windows, ends = with_ends(windows, 2 * (kernel - 1), route.triton)
+        return windows, seams_of(ends)
+
+    return [
+        join,
+        lambda pair: (convolve_nodes(pair[0], taps, route), pair[1]),
+        lambda pair: convolve_channels(pair[0], filters, route, interior, pair[1], field, rectify),
+    ]
 
 
-def pass_messages(x: Tensor, mix: Mixing | None, layer: Layer, route: Route) -> Tensor:
+def _pass_messages(x: Tensor, mix: Mixing | None, layer: Layer, route: Route) -> Tensor:
     """(cases, time, channels, padded nodes) -> each slot's window, with the filters' margins."""
     if mix is None:
         return F.pad(x, (0, 0, 0, 0, *layer.padding))[:, None]
     return aggregate(x, mix, layer.padding, route.triton)
 
 
-def convolve_and_pool(
-    windows: Tensor,
+def linear_steps(
+    x: Tensor,
+    padded: int,
     mix: Mixing | None,
     layer: Layer,
     route: Route,
     norm: tuple[Tensor, Tensor] | None,
-) -> tuple[Tensor, Rest, bool]:
-    """The reference's `convolve_and_pool` in two halves, so that the windows can be freed between.
+) -> tuple[list[Step], bool]:
+    """The reference's `convolve_and_pool`, with all that depends on the weights alone done now.
 
     Args:
-        windows: from `pass_messages`, in the dtype to compute in.
+        x: the model's input, (cases, time, ·, ·), in the dtype to compute in. It is not read.
+        padded: this layer's nodes, with their padding.
         mix: the message passing; None without a graph.
         layer: the weights.
         route: the backend and the layout.
         norm: BatchNorm's fixed scale and shift, to fold into the weights where the order allows.
 
     Returns:
-        The first convolution's output; what takes it to (cases, slots or 1, time, channels, nodes);
-        and whether `norm` and ReLU are part of that.
+        The steps from (cases, time, channels, nodes) to (cases, slots or 1, time, channels, nodes),
+        and whether `norm` and ReLU are part of them.
     """
-    padded, dtype = windows.shape[4], windows.dtype
-    folded, first = _fold(padded, mix, layer), pools_first(windows, layer)
+    dtype, slots = x.dtype, 1 if mix is None else len(mix.p)
+    first = pools_first((x.shape[0], slots, x.shape[1] // slots, padded), layer)
+    folded = _fold(padded, mix, layer)
     norm = norm if first or layer.taps is None else None
     taps, offset = None, folded.bias.new_zeros(())
     if layer.taps is not None and layer.pool_bias is not None:
@@ -203,15 +200,14 @@ def convolve_and_pool(
         offset = offset * scale[:, None] + shift[:, None]
 
     rectify = norm is not None
+    steps: list[Step] = [partial(_pass_messages, mix=mix, layer=layer, route=route)]
     if taps is not None and first:
-        return *_pool_first(windows, folded, taps, offset, route, rectify), rectify
-    bias = folded.bias.mT @ folded.gain
+        return steps + _pool_first(folded, taps, offset, route, rectify), rectify
+    filters, bias = folded.filters.to(dtype), folded.bias.mT @ folded.gain
     bias = bias + offset if rectify else bias
-
-    def pool(x: Tensor) -> Tensor:
-        if taps is None:
-            return x
-        return convolve_nodes(x.flatten(1, 2)[:, None], taps, route, offset, layer.padding)
-
-    filters = folded.filters.to(dtype)
-    return convolve_channels(windows, filters, route, bias, rectify=rectify), pool, rectify
+    steps.append(lambda x: convolve_channels(x, filters, route, bias, rectify=rectify))
+    if taps is not None:
+        steps.append(
+            lambda x: convolve_nodes(x.flatten(1, 2)[:, None], taps, route, offset, layer.padding)
+        )
+    return steps, rectify

@@ -1,6 +1,9 @@
 """TodyNet's stack of layers, behind both `models.TodyNet` and `dropin.GNNStack`."""
 
 import contextlib
+import math
+from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
 import torch
@@ -9,7 +12,7 @@ from torch import Tensor
 
 from klink_fast.errors import InputError
 from klink_fast.nn import compact, reordered
-from klink_fast.nn.activation import activate, finish_layer, is_relu
+from klink_fast.nn.activation import activate, finish_layer, is_relu, mean_of_real
 from klink_fast.nn.norm import scale_and_shift, uses_batch_statistics
 from klink_fast.ops.backends import compute_dtype, launches_are_cheap, use_triton
 from klink_fast.ops.convolution import Route
@@ -31,6 +34,8 @@ _WORK_OF_AN_EDGE = 500
 _WIDE = 256
 # Up to so many nodes, and nodes times steps, a CPU gains more from `compact` at any batch size.
 _FEW_NODES, _SHORT_CASE = 16, 2048
+# The largest activation of a part of a batch. A GPU's kernels still run for many waves on it.
+_PART_BYTES = {"cpu": 2**24, "cuda": 2**28}
 
 
 def fastest_order(x: Tensor, layers: list[Layer], backend: str) -> Order:
@@ -68,32 +73,71 @@ def runs_kernels(x: Tensor, backend: str) -> bool:
     return use_triton(backend, x.new_empty(0, dtype=compute_dtype(x)))
 
 
+def _is_fixed(layer: Layer) -> bool:
+    """Whether the layer ends in a ReLU, and treats each case alone and the same at every call."""
+    return is_relu(layer) and not (layer.dropout or uses_batch_statistics(layer.norm))
+
+
+def _finish(x: Tensor, nodes: int, layer: Layer, last: bool, route: Route, done: bool) -> Tensor:
+    x = x.flatten(1, 2)
+    if not done:
+        return finish_layer(x, nodes, layer, last, route.triton)
+    return mean_of_real(x, nodes) if last else x
+
+
+def _steps(
+    x: Tensor, nodes: int, adj: Adjacency, layers: list[Layer], route: Route, backend: str
+) -> list[reordered.Step]:
+    steps: list[reordered.Step] = []
+    sums = None
+    for depth, layer in enumerate(layers):
+        norm = scale_and_shift(layer.norm, None) if _is_fixed(layer) else None
+        padded = route.padded(nodes)
+        mix = None if adj is None else mixing(adj, layer.eps, sums).padded(padded)
+        linear, done = reordered.linear_steps(x, padded, mix, layer, route, norm)
+        nodes, last = nodes if layer.taps is None else len(layer.taps), depth == len(layers) - 1
+        finish = partial(_finish, nodes=nodes, layer=layer, last=last, route=route, done=done)
+        steps += [*linear, finish]
+        if adj is not None and layer.taps is not None and layer.tap_mix is not None:
+            pooling = "torch" if backend == "torch" else "auto"
+            adj, sums = pool_graph(layer.taps, layer.tap_mix, adj, pooling)  # type: ignore[type-var]
+    return steps
+
+
+def _part_count(x: Tensor, size: Sequence[int], layers: list[Layer]) -> int:
+    recorded = torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing()
+    if recorded or len(x) < 2 or not all(map(_is_fixed, layers)):
+        return 1
+    nodes, length = size
+    widest = max(
+        len(each.filters) * (nodes if each.taps is None else len(each.taps)) for each in layers
+    )
+    cases = _PART_BYTES["cpu" if x.is_cpu else "cuda"] // (widest * length * x.element_size())
+    return math.ceil(len(x) / max(cases, 1))
+
+
+def _in_parts(
+    steps: list[reordered.Step], x: Tensor, size: Sequence[int], layers: list[Layer]
+) -> Tensor:
+    """The steps on cases of `size`, (sensors, time). Inference takes a few cases at a time."""
+    count, outputs = _part_count(x, size, layers), []
+    for part in x.tensor_split(count) if count > 1 else [x]:
+        for step in steps:
+            part = step(part)
+        outputs.append(part)
+    return torch.cat(outputs) if count > 1 else outputs[0]
+
+
 def _reordered(x: Tensor, adj: Adjacency, layers: list[Layer], backend: str) -> Tensor:
-    nodes, sums = x.shape[-2], None
+    nodes = x.shape[-2]
     route = Route(runs_kernels(x, backend), nodes >= _WIDE)
     x = reference.with_channels(x).permute(0, 3, 1, 2).to(compute_dtype(x))
     x = F.pad(x, (0, route.padded(nodes) - nodes)).contiguous()
     # The activations have their dtype now, and the small sums of weights should keep theirs.
     autocast = torch.is_autocast_enabled(x.device.type)
     with torch.autocast(x.device.type, enabled=False) if autocast else contextlib.nullcontext():
-        for depth, layer in enumerate(layers):
-            last = depth == len(layers) - 1
-            fixed = is_relu(layer) and not (layer.dropout or uses_batch_statistics(layer.norm))
-            norm = scale_and_shift(layer.norm, None) if fixed else None
-            mix = None if adj is None else mixing(adj, layer.eps, sums).padded(x.shape[3])
-            x = reordered.pass_messages(x, mix, layer, route)
-            x, rest, finished = reordered.convolve_and_pool(x, mix, layer, route, norm)
-            x = rest(x).flatten(1, 2)
-            del rest  # It holds the seams.
-            nodes = nodes if layer.taps is None else len(layer.taps)
-            if not finished:
-                x = finish_layer(x, nodes, layer, last, route.triton)
-            elif last:
-                x = x[..., :nodes].mean((1, 3))
-            if adj is not None and layer.taps is not None and layer.tap_mix is not None:
-                pooling = "torch" if backend == "torch" else "auto"
-                adj, sums = pool_graph(layer.taps, layer.tap_mix, adj, pooling)  # type: ignore[type-var]
-    return x
+        steps = _steps(x, nodes, adj, layers, route, backend)
+        return _in_parts(steps, x, (nodes, x.shape[1]), layers)
 
 
 def embed(x: Tensor, adj: Adjacency, layers: list[Layer], backend: str, order: Order) -> Tensor:
@@ -119,5 +163,5 @@ def embed(x: Tensor, adj: Adjacency, layers: list[Layer], backend: str, order: O
         return _reordered(x, adj, layers, backend)
     dense = adj.dense() if isinstance(adj, FactoredGraph) else adj
     if order == "compact":
-        return compact.embed(x, dense, layers)
+        return _in_parts([lambda x: compact.embed(x, dense, layers)], x, x.shape[-2:], layers)
     return reference.embed(x, dense, layers, activate)

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from klink_fast.ops.layout import contiguous
+from klink_fast.ops.layout import contiguous, empty_slots
+from klink_fast.ops.seams import gather_seams
 
 
 class Route(NamedTuple):
@@ -30,16 +31,12 @@ def convolution_precision() -> str:
     return "tf32" if switch == "tf32" else "ieee"
 
 
-def _empty(like: Tensor, shape: list[int], mixed_last: bool) -> Tensor:
-    order = (0, 1, 2, 4, 3) if mixed_last else (0, 1, 2, 3, 4)
-    return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
-
-
 def _output(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     seams: Tensor | None,
+    seam_bias: Tensor | None,
     padding: list[int],
     mixed_last: bool,
     rectify: bool,
@@ -47,7 +44,7 @@ def _output(
     cases, slots, length, _, inner = x.shape
     _, rows, taps, _ = weight.shape
     steps = length + sum(padding) if seams is None else length + seams.shape[2]
-    return _empty(x, [cases, slots, steps - taps + 1, rows, inner], mixed_last)
+    return empty_slots(x, [cases, slots, steps - taps + 1, rows, inner], mixed_last)
 
 
 def _split_seams(seam: int) -> tuple[int, int]:
@@ -61,18 +58,18 @@ def _convolve(
     weight: Tensor,
     bias: Tensor | None,
     seams: Tensor | None,
+    seam_bias: Tensor | None,
     padding: list[int],
     mixed_last: bool,
     rectify: bool,
 ) -> Tensor:
     from klink_fast.kernels.convolution import Window, convolve
+    from klink_fast.kernels.seams import scatter
 
-    out = interior = _output(x, weight, bias, seams, padding, mixed_last, rectify)
+    out = interior = _output(x, weight, bias, seams, seam_bias, padding, mixed_last, rectify)
     if seams is not None:
         tail, head = _split_seams(seams.shape[2])
-        seams = seams.relu() if rectify else seams
-        out[:, :, :head] = seams[:, :-1, tail:]
-        out[:, :, -tail:] = seams[:, 1:, :tail]
+        scatter(out, seams, tail, seam_bias, rectify)
         interior = out[:, :, head:-tail]
     if bias is not None and mixed_last:
         bias = bias.mT.contiguous().mT  # Laid out as the output is, so that it loads in vectors.
@@ -93,7 +90,7 @@ def _(grad: Tensor, x: Tensor, taps: int, before: int) -> Tensor:
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, _, seams, ctx.padding, ctx.mixed_last, rectify = inputs
+    x, weight, _, seams, _, ctx.padding, ctx.mixed_last, rectify = inputs
     ctx.seam = 0 if seams is None else seams.shape[2]
     ctx.save_for_backward(x, weight, output if rectify else None)
 
@@ -102,24 +99,23 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, rectified = ctx.saved_tensors
     if rectified is not None:
         grad = grad * (rectified > 0)
-    grad_x = grad_weight = grad_bias = grad_seams = None
+    grad_x = grad_weight = grad_bias = grad_seams = grad_seam_bias = None
     if ctx.seam:
         tail, head = _split_seams(ctx.seam)
-        cases, slots, _, rows, inner = grad.shape
-        grad_seams = _empty(grad, [cases, slots + 1, ctx.seam, rows, inner], ctx.mixed_last).zero_()
-        grad_seams[:, :-1, tail:] = grad[:, :, :head]
-        grad_seams[:, 1:, :tail] = grad[:, :, -tail:]
+        grad_seams = gather_seams(grad, tail, head)
+        if ctx.needs_input_grad[4]:
+            grad_seam_bias = grad_seams.sum(0, dtype=torch.float32)
         grad = grad[:, :, head:-tail]
     taps = weight.shape[2]
     if ctx.needs_input_grad[0]:
         mirrored = weight.flip(2).transpose(1, 3)
         padding = [taps - 1 - zeros for zeros in ctx.padding]
-        grad_x = _convolve(grad, mirrored, None, None, padding, ctx.mixed_last, False)
+        grad_x = _convolve(grad, mirrored, None, None, None, padding, ctx.mixed_last, False)
     if ctx.needs_input_grad[1]:
         grad_weight = _correlate(grad, x, taps, ctx.padding[0])
     if ctx.needs_input_grad[2]:
         grad_bias = grad.sum((0, 2), dtype=torch.float32)
-    return grad_x, grad_weight, grad_bias, grad_seams, None, None, None
+    return grad_x, grad_weight, grad_bias, grad_seams, grad_seam_bias, None, None, None
 
 
 _convolve.register_fake(_output)
@@ -144,6 +140,7 @@ def convolve_channels(
     route: Route,
     bias: Tensor | None = None,
     seams: Tensor | None = None,
+    seam_bias: Tensor | None = None,
     rectify: bool = False,
 ) -> Tensor:
     """Each slot's own convolution of the channels, with no padding.
@@ -153,21 +150,23 @@ def convolve_channels(
         weight: (slots, out, taps, in), in the dtype of x.
         route: the backend and the layout.
         bias: (slots, out, nodes).
-        seams: (cases, slots + 1, taps − 1, out, nodes), the finished steps around each slot's ends,
-            between which the result is set.
+        seams: (cases, slots + 1, taps − 1, out, nodes), the steps around each slot's ends, between
+            which the result is set.
+        seam_bias: (slots + 1, taps − 1, out, nodes), which the seams have yet to get.
         rectify: apply ReLU to it all.
 
     Returns:
         (cases, slots, time − taps + 1, out, nodes); with seams, `time` steps.
     """
     if route.triton:
-        return _convolve(x, weight, bias, seams, [0, 0], not route.nodes_last, rectify)
+        return _convolve(x, weight, bias, seams, seam_bias, [0, 0], not route.nodes_last, rectify)
     pieces = [mix_last_axis(*slot) for slot in zip(x.mT.unbind(1), weight, strict=True)]
     if bias is not None:
         fields = bias.to(x.dtype).mT.contiguous()
         pieces = [piece + field for piece, field in zip(pieces, fields, strict=True)]
     if seams is not None:
         tail, _ = _split_seams(seams.shape[2])
+        seams = seams if seam_bias is None else seams + seam_bias.to(seams.dtype)
         first, *between, last = contiguous(seams.mT).unbind(1)
         joints = [*between, last[:, :tail]]
         pairs = zip(pieces, joints, strict=True)
@@ -198,7 +197,8 @@ def convolve_nodes(
     series = x.flatten(0, 1)
     if route.triton and not route.nodes_last:
         field = None if bias is None else bias[None, :, None].expand(1, -1, x.shape[3])
-        out = _convolve(series[:, None].mT, taps[None], field, None, list(padding), False, False)
+        swapped = series[:, None].mT
+        out = _convolve(swapped, taps[None], field, None, None, list(padding), False, False)
         return out.squeeze(1).mT.unflatten(0, x.shape[:2])
     bias = None if bias is None else bias.to(x.dtype)
     return mix_last_axis(series, taps, bias, padding).unflatten(0, x.shape[:2])

@@ -40,7 +40,9 @@ class Mixing(NamedTuple):
     def gain(self) -> Tensor:
         """What a series of ones becomes, (slots, nodes)."""
         total = row_sums(self.p if self.q is None else FactoredGraph(self.p, self.q)) + self.own
-        return torch.cat([total[:1], total[1:] + 1]) if self.carry else total
+        if not self.carry:
+            return total
+        return total + torch.arange(len(total), device=total.device).clamp(max=1)[:, None]
 
     def padded(self, nodes: int) -> "Mixing":
         """With unconnected nodes added, to make `nodes` in all."""

@@ -1,9 +1,15 @@
-"""A change of memory layout that the gradient undoes."""
+"""Memory layouts, and a change of layout that the gradient undoes."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+
+
+def empty_slots(like: Tensor, shape: list[int], swapped: bool) -> Tensor:
+    """(cases, slots, time, a, b), in which b is contiguous; or, if `swapped`, a."""
+    order = (0, 1, 2, 4, 3) if swapped else (0, 1, 2, 3, 4)
+    return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
 
 
 class _Contiguous(torch.autograd.Function):

@@ -92,7 +92,7 @@ def _on_extension[Graph: (Tensor, FactoredGraph)](taps: Tensor, mix: Tensor, adj
 
 
 def _in_pytorch[Graph: (Tensor, FactoredGraph)](m: Tensor, adj: Graph) -> Graph:
-    if m.shape[1] > 64:
+    if m.shape[1] > (64 if m.is_cpu else LEAST_NODES):
         return reference.pool_adjacency(m, adj)
     # `@` would fold the slots into one product, whose copies cost more than it saves here.
     if isinstance(adj, FactoredGraph):

@@ -2,7 +2,7 @@
 
 import torch
 
-from klink_fast.kernels import activation, convolution, dygin, slot_features
+from klink_fast.kernels import activation, convolution, dygin, seams, slot_features
 from klink_fast.kernels.convolution import Window
 
 CASES = [
@@ -33,6 +33,11 @@ def launch_all():
         bias = torch.empty(4, 256, nodes)
         convolution.convolve(out, x, empty(4, 256, 3, channels), Window(), precision, bias, True)
         convolution.correlate(out, x, 3, Window(), precision)
+
+        ends = empty(2, 5, 4, channels, nodes)
+        seams.gather(ends, x, 2)
+        seams.scatter(x, ends, 2, torch.empty(ends.shape[1:]), True)
+        seams.add(x, ends, 2)
 
         h, factor, own = (
             empty(2, 4, 10, channels, 64).mT,

@@ -13,8 +13,8 @@ def force(monkeypatch):
         for kind in todynet._WORTH_REORDERING:
             monkeypatch.setitem(todynet._WORTH_REORDERING, kind, -1)
 
-        def pools_first(windows, layer):
-            fits = 0 < 2 * (layer.filters.shape[2] - 1) < windows.shape[2]
+        def pools_first(size, layer):
+            fits = 0 < layer.filters.shape[2] - 1 < size[2]
             return pool_first and layer.taps is not None and fits
 
         monkeypatch.setattr(reordered, "pools_first", pools_first)

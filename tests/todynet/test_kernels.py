@@ -7,6 +7,7 @@ from torch import nn
 from klink_fast.nn.activation import finish_layer
 from klink_fast.ops.convolution import Route, convolve_channels, convolve_nodes
 from klink_fast.ops.dygin import Mixing, aggregate
+from klink_fast.ops.seams import with_ends
 from klink_fast.ops.slot_features import slot_features
 from tests.support import DEVICE, DTYPES, assert_as_accurate, assert_close, layer
 
@@ -21,11 +22,26 @@ def both(function):
 @dtypes
 @pytest.mark.parametrize("nodes_last", [True, False])
 def test_channel_convolution(dtype, nodes_last):
-    def convolve(triton, x, weight, bias, seams):
-        return convolve_channels(x, weight, Route(triton, nodes_last), bias, seams)
+    def convolve(triton, x, weight, *rest):
+        return convolve_channels(x, weight, Route(triton, nodes_last), *rest)
 
-    shapes = [(2, 2, 7, 19, 21), (2, 67, 4, 19), (2, 67, 21), (2, 3, 3, 67, 21)]
+    shapes = [(2, 2, 7, 19, 21), (2, 67, 4, 19), (2, 67, 21), (2, 3, 3, 67, 21), (3, 3, 67, 21)]
     assert_as_accurate(*both(convolve), [torch.randn(shape) for shape in shapes], dtype)
+
+
+@pytest.mark.parametrize("triton", [True, False])
+@pytest.mark.parametrize("steps", [1, 4], ids=["apart", "overlapping"])
+def test_the_ends_of_each_slot(triton, steps):
+    def ours(x):
+        whole, ends = with_ends(x, steps, triton)
+        return torch.cat([2 * whole.flatten(), ends.flatten()])
+
+    def written(x):
+        padded = nn.functional.pad(x, (0, 0, 0, 0, 0, 0, 1, 1))
+        ends = torch.cat([padded[:, :-1, -steps:], padded[:, 1:, :steps]], 2)
+        return torch.cat([2 * x.flatten(), ends.flatten()])
+
+    assert_as_accurate(ours, written, [torch.randn(2, 3, 5, 70, 19)], torch.float32)
 
 
 @dtypes
@@ -106,10 +122,13 @@ def test_ops_are_registered_properly():
 
     ops = torch.ops.klink_fast
     x, table = tensors((1, 2, 3, 4), (3, 3), grad=False)
-    convolution = tensors((1, 1, 4, 2, 3), (1, 3, 2, 2), (1, 3, 3), (1, 2, 1, 3, 3))
+    convolution = tensors((1, 1, 4, 2, 3), (1, 3, 2, 2), (1, 3, 3), (1, 2, 1, 3, 3), (2, 1, 3, 3))
+    series, seams = tensors((1, 2, 3, 2, 3), (1, 3, 3, 2, 3), grad=False)
     for op, arguments in [
         (ops.dygin_aggregate, (*tensors((1, 4, 2, 3), (2, 3, 2), (2, 3, 2), (2, 3)), True, [1, 1])),
         (ops.slot_convolution, (*convolution, [0, 0], True, True)),
+        (ops.gather_seams, (series, 2, 1)),
+        (ops.add_seams, (series, seams, 2)),
         (ops.activation, (x, 3, table, 0.0, None, None)),
         (ops.activation_sums, (x, 3, table, 0.0, None, None)),
         (ops.slot_features, (x[0], *tensors((3, 4)), 2, 1, None)),
