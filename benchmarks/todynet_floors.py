@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from klink_fast.models import TodyNet
-from klink_fast.nn import todynet as stack
+from klink_fast.nn.parts import PART_BYTES
 
 FLOPS_PER_SECOND, BYTES_PER_SECOND = 790e12, 3.0e12
 ROWS = {
@@ -98,7 +98,7 @@ def count(sensors, length, batch, training):
 
 
 def main(sensors=963, length=144, batch=16):
-    stack._PART_BYTES["cpu"] = stack._PART_BYTES["cuda"]  # The fake tensors say "cpu".
+    PART_BYTES["cpu"] = PART_BYTES["cuda"]  # The fake tensors say "cpu".
     step, inference = (count(sensors, length, batch, training) for training in (True, False))
     rows = [*dict.fromkeys(ROWS.values()), "Seams, weights, graph and Adam", "All"]
     costs = {row: step.rows[row] for row in rows} | {"Inference, all": inference.rows["All"]}

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from klink_fast.errors import InputError
-from klink_fast.nn.patch_encoder import encode_patches
+from klink_fast.nn.parts import in_parts, is_evaluating
+from klink_fast.nn.patch_encoder import encode_patches, largest_activation
 from klink_fast.nn.window_graph import GraphLayers, graph_blocks
 from klink_fast.reference.fcstgnn import Windowing, decay_table, encoder_blocks, position_table
 from klink_fast.reference.patches import check_choice, check_sizes, encoded_length
@@ -169,9 +170,14 @@ class _Model(nn.Module):
                 f"num_windows is {self._windows}, but must be {windows} for {slots} patches."
             )
         projection, norm = self.nonlin_map2
-        z = encode_patches(X.flatten(0, 2), encoder, projection, norm, self.backend)
-        v = self.positional_encoding(z.unflatten(0, (-1, slots, sensors)))
-        return self.fc(torch.cat(graph_blocks(v, blocks, self.backend), 1).flatten(1))
+
+        def related(X: Tensor) -> Tensor:
+            z = encode_patches(X.flatten(0, 2), encoder, projection, norm, self.backend)
+            v = self.positional_encoding(z.unflatten(0, (-1, slots, sensors)))
+            return torch.cat(graph_blocks(v, blocks, self.backend), 1).flatten(1)
+
+        values = largest_activation(slots * sensors * patch_length, encoder)
+        return self.fc(in_parts([related], X, values, lambda: is_evaluating(self)))
 
 
 class FC_STGNN_RUL(_Model):

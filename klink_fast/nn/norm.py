@@ -28,8 +28,10 @@ def uses_batch_statistics(norm: BatchNorm) -> bool:
 
 def is_shared(norm: BatchNorm) -> bool:
     """Whether the statistics of this call span several processes."""
+    if not (norm.training and dist.is_available() and dist.is_initialized()):
+        return False
     marked = isinstance(norm, nn.SyncBatchNorm) or getattr(norm, "shares_statistics", False)
-    return marked and norm.training and dist.is_initialized() and dist.get_world_size() > 1
+    return marked and dist.get_world_size() > 1
 
 
 class _SumOverProcesses(torch.autograd.Function):

@@ -15,6 +15,8 @@ from klink_fast.reference.patches import is_pooled
 
 #: A convolution is done as one dense matrix product if that matrix has at most so many entries.
 DENSE_ENTRIES = 2**16
+#: From so many values on, a pass over them costs more than the extra calls that would save it.
+LARGE_VALUES = 2**17
 
 
 def encode_patches(
@@ -39,6 +41,11 @@ def encode_patches(
         x = _run_block(block, x)
     weight = projection.weight.unflatten(1, (x.shape[2], x.shape[1])).mT.flatten(1)
     return batch_norm(norm, F.linear(x.flatten(1), weight, projection.bias))
+
+
+def largest_activation(readings: int, blocks: Any) -> int:
+    """About how many values the blocks hold at once, for so many readings."""
+    return 2 * readings * next(iter(blocks))[0].out_channels
 
 
 def _can_fuse(patches: Tensor, blocks: Sequence[Any], projection: nn.Linear) -> bool:
@@ -80,15 +87,43 @@ def _run_block(block: Any, x: Tensor) -> Tensor:
         rows = F.pad(x[..., 0], (padding, padding)).unfold(1, taps, 1).flatten(0, 1)
         y = _normalised_product(rows, weight[:, 0], norm)
     else:
-        y = F.conv2d(x[:, None].permute(0, 3, 1, 2), weight[:, :, None], padding=(0, padding))
-        y = batch_norm(norm, y.permute(0, 2, 3, 1).flatten(0, 2))
+        y = _normalised_convolution(x, weight, padding, norm)
     if is_pooled(block):
         # Pooling commutes with ReLU, and leaves it half the work.
-        y = y.view(count, 1, new_steps, outputs).permute(0, 3, 1, 2)
-        y = F.max_pool2d(y, (1, 2), padding=(0, 1)).relu().permute(0, 2, 3, 1).squeeze(1)
+        y = _rectified_pairs(y.view(count, new_steps, outputs))
     else:
         y = y.relu_().view(count, new_steps, outputs)
     return block[-1](y) if isinstance(block[-1], nn.Dropout) else y
+
+
+def _is_large(x: Tensor) -> bool:
+    # A compiler saves such passes by itself, and an export must not ask how many cases there are.
+    return not torch.compiler.is_compiling() and x.numel() >= LARGE_VALUES and folding_pays(x)
+
+
+def _normalised_convolution(x: Tensor, weight: Tensor, padding: int, norm: BatchNorm) -> Tensor:
+    if uses_batch_statistics(norm) or not _is_large(x):
+        return batch_norm(norm, _convolve(x, weight, None, padding))
+    folded, bias = fold_following_norm(weight.flatten(1), norm, None)
+    return _convolve(x, folded.view_as(weight), bias, padding)
+
+
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
+    y = F.conv2d(x[:, None].permute(0, 3, 1, 2), weight[:, :, None], bias, padding=(0, padding))
+    return y.permute(0, 2, 3, 1).flatten(0, 2)
+
+
+def _rectified_pairs(y: Tensor) -> Tensor:
+    """ReLU of the larger of each two steps of (series, steps, channels); the first stands alone."""
+    if y.requires_grad or not _is_large(y):
+        image = y[:, None].permute(0, 3, 1, 2)
+        return F.max_pool2d(image, (1, 2), padding=(0, 1)).relu().permute(0, 2, 3, 1).squeeze(1)
+    # max_pool2d would also write, in eight bytes each, where the larger ones were.
+    count, steps, channels = y.shape
+    out = y.new_zeros(count, steps // 2 + 1, channels)
+    out[:, : (steps + 1) // 2].clamp_min_(y[:, ::2])
+    out[:, 1:].clamp_min_(y[:, 1::2])
+    return out
 
 
 def _as_matrix(weight: Tensor, steps: int, padding: int) -> Tensor:

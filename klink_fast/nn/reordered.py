@@ -6,14 +6,14 @@ the seams, the few steps whose pooling window crosses a slot's end, need the wri
 docs/reordering.md.
 """
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from klink_fast.nn.parts import Step
 from klink_fast.ops.convolution import Route, convolve_channels, convolve_nodes
 from klink_fast.ops.dygin import Mixing, aggregate
 from klink_fast.ops.seams import with_ends
@@ -21,10 +21,6 @@ from klink_fast.reference.todynet_layer import Layer
 
 # The multiply-adds that pooling first must save, to be worth the seams' many small steps.
 _WORTH_SEAMS = {"cpu": 3 * 10**7, "cuda": 10**10}
-
-#: A part of a layer, with its weights folded. Each takes what the one before it gives, which can
-#: then be freed.
-Step = Callable[[Any], Any]
 
 
 class _Folded(NamedTuple):

@@ -1,8 +1,6 @@
 """TodyNet's stack of layers, behind both `models.TodyNet` and `dropin.GNNStack`."""
 
 import contextlib
-import math
-from collections.abc import Sequence
 from functools import partial
 from typing import Literal
 
@@ -14,6 +12,7 @@ from klink_fast.errors import InputError
 from klink_fast.nn import compact, reordered
 from klink_fast.nn.activation import activate, finish_layer, is_relu, mean_of_real
 from klink_fast.nn.norm import scale_and_shift, uses_batch_statistics
+from klink_fast.nn.parts import Step, in_parts
 from klink_fast.ops.backends import compute_dtype, launches_are_cheap, use_triton
 from klink_fast.ops.convolution import Route
 from klink_fast.ops.dygin import mixing
@@ -34,8 +33,6 @@ _WORK_OF_AN_EDGE = 500
 _WIDE = 256
 # Up to so many nodes, and nodes times steps, a CPU gains more from `compact` at any batch size.
 _FEW_NODES, _SHORT_CASE = 16, 2048
-# The largest activation of a part of a batch. A GPU's kernels still run for many waves on it.
-_PART_BYTES = {"cpu": 2**24, "cuda": 2**28}
 
 
 def fastest_order(x: Tensor, layers: list[Layer], backend: str) -> Order:
@@ -87,8 +84,8 @@ def _finish(x: Tensor, nodes: int, layer: Layer, last: bool, route: Route, done:
 
 def _steps(
     x: Tensor, nodes: int, adj: Adjacency, layers: list[Layer], route: Route, backend: str
-) -> list[reordered.Step]:
-    steps: list[reordered.Step] = []
+) -> list[Step]:
+    steps: list[Step] = []
     sums = None
     for depth, layer in enumerate(layers):
         norm = scale_and_shift(layer.norm, None) if _is_fixed(layer) else None
@@ -104,28 +101,11 @@ def _steps(
     return steps
 
 
-def _part_count(x: Tensor, size: Sequence[int], layers: list[Layer]) -> int:
-    recorded = torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing()
-    if recorded or len(x) < 2 or not all(map(_is_fixed, layers)):
-        return 1
-    nodes, length = size
+def _in_parts(steps: list[Step], x: Tensor, nodes: int, length: int, layers: list[Layer]) -> Tensor:
     widest = max(
         len(each.filters) * (nodes if each.taps is None else len(each.taps)) for each in layers
     )
-    cases = _PART_BYTES["cpu" if x.is_cpu else "cuda"] // (widest * length * x.element_size())
-    return math.ceil(len(x) / max(cases, 1))
-
-
-def _in_parts(
-    steps: list[reordered.Step], x: Tensor, size: Sequence[int], layers: list[Layer]
-) -> Tensor:
-    """The steps on cases of `size`, (sensors, time). Inference takes a few cases at a time."""
-    count, outputs = _part_count(x, size, layers), []
-    for part in x.tensor_split(count) if count > 1 else [x]:
-        for step in steps:
-            part = step(part)
-        outputs.append(part)
-    return torch.cat(outputs) if count > 1 else outputs[0]
+    return in_parts(steps, x, widest * length, lambda: all(map(_is_fixed, layers)))
 
 
 def _reordered(x: Tensor, adj: Adjacency, layers: list[Layer], backend: str) -> Tensor:
@@ -137,7 +117,7 @@ def _reordered(x: Tensor, adj: Adjacency, layers: list[Layer], backend: str) -> 
     autocast = torch.is_autocast_enabled(x.device.type)
     with torch.autocast(x.device.type, enabled=False) if autocast else contextlib.nullcontext():
         steps = _steps(x, nodes, adj, layers, route, backend)
-        return _in_parts(steps, x, (nodes, x.shape[1]), layers)
+        return _in_parts(steps, x, nodes, x.shape[1], layers)
 
 
 def embed(x: Tensor, adj: Adjacency, layers: list[Layer], backend: str, order: Order) -> Tensor:
@@ -163,5 +143,6 @@ def embed(x: Tensor, adj: Adjacency, layers: list[Layer], backend: str, order: O
         return _reordered(x, adj, layers, backend)
     dense = adj.dense() if isinstance(adj, FactoredGraph) else adj
     if order == "compact":
-        return _in_parts([lambda x: compact.embed(x, dense, layers)], x, x.shape[-2:], layers)
+        steps: list[Step] = [partial(compact.embed, adj=dense, layers=layers)]
+        return _in_parts(steps, x, x.shape[-2], x.shape[-1], layers)
     return reference.embed(x, dense, layers, activate)

@@ -222,21 +222,21 @@ class FCSTGNN(nn.Module):
     def _with_positions(self, z: Tensor) -> Tensor:
         return self.dropout(z + self.positions[:, None].to(z.dtype))
 
-    def _embed_features(self, z: Tensor) -> Tensor:
-        return self.head(torch.cat(self.relate(self._with_positions(z)), 1).flatten(1))
+    def _related(self, z: Tensor) -> Tensor:
+        return torch.cat(self.relate(self._with_positions(z)), 1).flatten(1)
 
     def embed(self, x: Tensor) -> Tensor:
         """(cases, sensors, time) -> the features before the last layer, (cases, hidden)."""
-        return self._embed_features(self.features(x))
+        return self.head(self._related(self.features(x)))
 
     def forward_with_features(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The prediction, and Z: (cases, slots, sensors, 2·hidden)."""
         z = self.features(x)
-        return self.output(self._embed_features(z)), z
+        return self.output(self.head(self._related(z))), z
 
     def forward(self, x: Tensor) -> Tensor:
         """(cases, sensors, time) -> (cases, outputs)."""
-        return self.forward_with_features(x)[0]
+        return self.output(self.embed(x))
 
 
 def _check_windows(windows: Any) -> None:

@@ -9,6 +9,7 @@ from klink_fast.errors import InputError
 from klink_fast.models.fcstgnn import FCSTGNN, PAPER_SETTINGS
 from klink_fast.models.hagcn import HAGCN
 from klink_fast.nn import folding, patch_encoder
+from klink_fast.nn.parts import PART_BYTES
 from klink_fast.ops import window_attention
 from klink_fast.reference import fcstgnn as reference
 from tests.backbones.renamed import renamed_oracle
@@ -78,11 +79,15 @@ def test_equals_the_reference(sensors, length, wide, fold, **options):
             patch.setattr(window_attention, "DENSE_NODES", 1)
             patch.setattr("klink_fast.ops.batching.CPU_WHOLE", 0)
             patch.setattr(patch_encoder, "DENSE_ENTRIES", 0)
+            patch.setattr(patch_encoder, "LARGE_VALUES", 0)
+            patch.setitem(PART_BYTES, "cpu", 1)
         for model in (fast, plain):
             prediction, z = model.forward_with_features(x)
             prediction.square().sum().backward()
             grads = [p.grad for p in model.parameters()]
-            found.append([prediction, z, model.eval()(x), grads, model.state_dict()])
+            with torch.no_grad():
+                unrecorded = [model.train(training)(x) for training in (True, False)]
+            found.append([prediction, z, model(x), unrecorded, grads, model.state_dict()])
     torch.testing.assert_close(*found, rtol=1e-8, atol=1e-9)
 
 
@@ -111,6 +116,15 @@ def test_automatic_sizes_stay_modest(shape):
         model = FCSTGNN(*shape, 5)
     assert 2 <= model.slots <= 16
     assert sum(p.numel() for p in model.parameters()) < 3_000_000
+
+
+def test_a_batch_stays_whole_while_any_norm_takes_its_statistics(monkeypatch):
+    model, x = FCSTGNN(3, 20, 2).eval(), torch.randn(4, 3, 20)
+    model.projection_norm.train()
+    want = model(x)
+    monkeypatch.setitem(PART_BYTES, "cpu", 1)
+    with torch.no_grad():
+        torch.testing.assert_close(model(x), want)
 
 
 def test_a_strided_block_sees_the_last_of_an_odd_number_of_patches():

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from klink_fast.errors import InputError
 from klink_fast.models.todynet import TodyNet
 from klink_fast.nn import todynet as stack
+from klink_fast.nn.parts import PART_BYTES
 from klink_fast.nn.todynet import fastest_order
 from klink_fast.reference import todynet as reference
 from tests.support import DEVICE, DRAWS, assert_close, draws_for
@@ -97,7 +98,7 @@ def test_reordering_is_exact_on_any_shape(
 def test_only_inference_takes_a_batch_in_parts(force, monkeypatch, pool_first, training):
     force(pool_first)
     (fast, plain), x = twins(70), torch.randn(5, 70, 21, dtype=torch.float64, device=DEVICE)
-    monkeypatch.setitem(stack._PART_BYTES, DEVICE, 2 * 8 * 21 * 6 * 70)
+    monkeypatch.setitem(PART_BYTES, DEVICE, 2 * 8 * 21 * 6 * 70)
     seen, finish = [], stack._finish
     monkeypatch.setattr(
         stack, "_finish", lambda x, **rest: seen.append(len(x)) or finish(x, **rest)
@@ -108,7 +109,7 @@ def test_only_inference_takes_a_batch_in_parts(force, monkeypatch, pool_first, t
 
 
 def test_small_inputs_are_exact_in_parts(monkeypatch):
-    monkeypatch.setitem(stack._PART_BYTES, DEVICE, 1)
+    monkeypatch.setitem(PART_BYTES, DEVICE, 1)
     (fast, plain), x = twins(7), torch.randn(3, 7, 19, dtype=torch.float64, device=DEVICE)
     with torch.no_grad():
         assert_close(fast.double().eval()(x), plain.eval()(x), 1e-9)
