@@ -1,7 +1,8 @@
-"""Try forms of TodyNet's graph and of K-Link that the library does not ship, on training data only.
+"""Compare forms of TodyNet's graph, forms of K-Link, or the backbones, on training data only.
 
     python -m benchmarks.forms graph NATOPS [--seeds 3]
     python -m benchmarks.forms knowledge FD002 [--share 0.1]
+    python -m benchmarks.forms backbone FD002
 
 Each seed holds out a third of the training engines, subjects or cases. Every form trains one
 network on `share` of the rest, by the default recipe, and is scored on that third. The table gives
@@ -19,13 +20,14 @@ import torch
 from torch import nn
 from torch.nn.functional import normalize
 
-from klink_fast import ops
+from klink_fast import models, ops
 from klink_fast.data import read
+from klink_fast.estimators.networks import BACKBONES
 from klink_fast.estimators.recipes import default_plan
 from klink_fast.estimators.runs import make_estimator
 from klink_fast.knowledge import build_knowledge
 from klink_fast.knowledge.features import knowledge_graph, principal_components
-from klink_fast.models import FCSTGNN, Alignment, TodyNet
+from klink_fast.models import FCSTGNN, Alignment, HierCorrPool, TodyNet
 from klink_fast.reproduce.splits import hold_out
 from klink_fast.reproduce.statistics import paired_interval
 from klink_fast.reproduce.tables import markdown
@@ -88,10 +90,19 @@ def knowledge_forms(data):
     }
 
 
+def backbone_forms(data):
+    return {each.__name__: (each, {}, "none") for each in (FCSTGNN, HierCorrPool)}
+
+
+QUESTIONS = {"graph": graph_forms, "knowledge": knowledge_forms, "backbone": backbone_forms}
+
+
 def trained(form, train, seed):
     """The fitted estimator, and the model with its K-Link heads."""
     backbone, options, alignment = form
-    name = "todynet" if issubclass(backbone, TodyNet) else "fcstgnn"
+    name = next(
+        name for name, kind in BACKBONES.items() if issubclass(backbone, getattr(models, kind))
+    )
     plan = default_plan(name, train.X.shape, not train.continuous)
     estimator = make_estimator(
         "klink",
@@ -149,14 +160,13 @@ def compare(forms, data, share, seeds):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser("python -m benchmarks.forms", description=__doc__)
-    parser.add_argument("question", choices=["graph", "knowledge"])
+    parser.add_argument("question", choices=QUESTIONS)
     parser.add_argument("dataset")
     parser.add_argument("--share", type=float, default=1.0)
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args(arguments)
     data = read(options.dataset, split="train")
-    forms = (graph_forms if options.question == "graph" else knowledge_forms)(data)
-    print(compare(forms, data, options.share, options.seeds))
+    print(compare(QUESTIONS[options.question](data), data, options.share, options.seeds))
 
 
 if __name__ == "__main__":

@@ -70,13 +70,13 @@ def read_table(
 
     table, lengths = rows.table, np.bincount(rows.recording)
     labels, continuous = _labels(table, roles, decimal, continuous)
-    spells = None if labels is None or continuous else runs(labels)
-    flicker = spells is not None and bool(spells.mean() < 2)
+    spells = None if labels is None else runs(labels)
+    flicker = spells is not None and not continuous and bool(spells.mean() < 2)
     if not (roles.time or roles.case or roles.sensor or window or like):
         columns.check_is_log(names, flicker)
     # After training on whole cases, a table with no case column is one case.
     whole_cases = roles.case or ("case" in like and "window" not in like)
-    if whole_cases and not window and not step and _one_label_each(labels, rows.recording):
+    if whole_cases and not window and not step and _one_label_each(labels, spells, rows.recording):
         X: Any = _cases(series, lengths)
         lasts = table[roles.columns()].iloc[np.cumsum(lengths) - 1]
         labels = None if labels is None else _case_labels(labels, rows.recording)
@@ -205,12 +205,12 @@ def _labels(
     return (one_spelling(labels) if is_text(labels) else labels), continuous
 
 
-def _one_label_each(labels: pd.Series | None, owner: np.ndarray) -> bool:
+def _one_label_each(labels: pd.Series | None, spells: np.ndarray | None, owner: np.ndarray) -> bool:
     """For rows that are in order of their owner."""
-    if labels is None:
+    if labels is None or spells is None:
         return True
     owner = owner[labels.notna()]
-    changes = np.cumsum(runs(labels))[:-1]
+    changes = np.cumsum(spells)[:-1]
     return bool((owner[changes] != owner[changes - 1]).all())
 
 

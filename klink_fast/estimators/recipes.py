@@ -8,6 +8,7 @@ from typing import Any
 
 from klink_fast.errors import InputError
 from klink_fast.estimators.preparation import SCALINGS
+from klink_fast.reference.patches import even_patch_length
 from klink_fast.training import KLINK_PAPER, TODYNET_PAPER, Recipe
 
 RECIPES = ("default", "paper")
@@ -53,7 +54,7 @@ def default_plan(backbone: str, shape: tuple[int, int, int], classifies: bool) -
     cases, sensors, length = shape
     # HAGCN's stacked LSTMs need several times the steps of the others.
     slow = backbone == "hagcn"
-    effort = 1600 if slow else 1500 if backbone == "todynet" and classifies else 800
+    effort = {"hagcn": 1600, "todynet": 1500 if classifies else 800}.get(backbone, 800)
     training = Recipe(
         epochs=min(max(math.ceil(effort / math.sqrt(cases)), 4), 200),
         batch_size=min(max(cases // 100, 16), 25 if slow else 100),
@@ -67,7 +68,7 @@ def default_plan(backbone: str, shape: tuple[int, int, int], classifies: bool) -
         # A quicker start can kill the few ReLUs of FC-STGNN's head.
         options, training = {}, replace(training, rate=2e-3, warmup=0.2, weight_decay=0.1)
     if slow:
-        options = {"patch_length": math.ceil(length / min(math.ceil(length / 64), 8))}
+        options = {"patch_length": even_patch_length(length, 64)}
     if classifies:
         training = replace(training, label_smoothing=0.1, crop=0.2, shift=0.05, gain=0.1)
     else:

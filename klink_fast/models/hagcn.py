@@ -16,6 +16,7 @@ from klink_fast.reference.patches import (
     check_fractions,
     check_sizes,
     cut_into_patches,
+    even_patch_length,
 )
 
 #: The sensors for which the authors designed it. Its sums over neighbours are not normalised, so in
@@ -112,7 +113,7 @@ class HAGCN(nn.Module):
         super().__init__()
         check_sizes(num_sensors=num_sensors, length=length, num_outputs=num_outputs)
         if patch_length is None:
-            patch_length = math.ceil(length / min(math.ceil(length / 25), 8))
+            patch_length = even_patch_length(length, 25)
         sizes = {
             "patch_length": patch_length,
             "encoder_width": encoder_width,

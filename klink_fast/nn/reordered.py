@@ -101,7 +101,8 @@ def _thin_seams(filters: Tensor, taps: Tensor, reach: tuple[Tensor, Tensor], rou
 
     def seams(ends: Tensor) -> Tensor:
         cases, count, _, inputs, _ = ends.shape
-        products = F.linear(ends.transpose(2, 3), by_tap).view(cases * count * inputs, -1, clusters)
+        rows = ends.transpose(2, 3).flatten(0, 3)
+        products = F.linear(rows, by_tap).view(cases * count * inputs, -1, clusters)
         features = torch.bmm(select.expand(len(products), -1, -1), products)
         features = features.view(cases, count, inputs, kernel - 1, -1, clusters).transpose(2, 3)
         return convolve_channels(features.flatten(3, 4), weight, route)

@@ -39,22 +39,22 @@ def _(taps: Tensor, mix: Tensor, graph: Tensor) -> tuple[Tensor, Tensor]:
 
 @torch.library.custom_op("klink_fast::pool_backward", mutates_args=())
 def _pool_gradients(
-    grad: Tensor, direct: Tensor | None, taps: Tensor, mix: Tensor, graph: Tensor
+    grad: Tensor, direct: Tensor | None, taps: Tensor, mix: Tensor, graph: Tensor, of_mix: bool
 ) -> tuple[Tensor, Tensor]:
-    """The gradients of the taps and the mix. `direct` is what M got from other uses."""
+    """The gradients of the taps and, if asked, the mix. `direct` is what M got from other uses."""
     extension = library(graph.device)
     grad_m = extension.pool_backward(grad.contiguous(), graph)
     if direct is not None:
         grad_m += direct
     grad_taps, shares = extension.blend_backward(grad_m, taps.contiguous(), mix.contiguous())
-    return grad_taps, shares.sum(0, dtype=torch.float64).float()
+    return grad_taps, shares.sum(0, dtype=torch.float64).float() if of_mix else mix.new_empty(0)
 
 
 @_pool_gradients.register_fake
 def _(
-    grad: Tensor, direct: Tensor | None, taps: Tensor, mix: Tensor, graph: Tensor
+    grad: Tensor, direct: Tensor | None, taps: Tensor, mix: Tensor, graph: Tensor, of_mix: bool
 ) -> tuple[Tensor, Tensor]:
-    return taps.new_empty(taps.shape), mix.new_empty(mix.shape)
+    return taps.new_empty(taps.shape), mix.new_empty(mix.shape if of_mix else 0)
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -67,9 +67,10 @@ def _backward(ctx: Any, direct: Tensor | None, grad: Tensor | None) -> tuple[Ten
     if grad is None:
         grad = m.new_zeros(m.shape[0], graph.shape[1])
     grad_taps = grad_mix = None
-    if any(ctx.needs_input_grad[:2]):
-        grad_taps, grad_mix = _pool_gradients(grad, direct, taps, mix, graph)
-    return grad_taps, grad_mix, m.T @ grad if ctx.needs_input_grad[2] else None
+    of_taps, of_mix, of_graph = ctx.needs_input_grad
+    if of_taps or of_mix:
+        grad_taps, grad_mix = _pool_gradients(grad, direct, taps, mix, graph, of_mix)
+    return grad_taps, grad_mix if of_mix else None, m.T @ grad if of_graph else None
 
 
 _pool.register_autograd(_backward, setup_context=_save)

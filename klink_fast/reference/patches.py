@@ -1,5 +1,6 @@
 """What the patch-based backbones share: their checks, their patches and their encoders' block."""
 
+import math
 from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
 from typing import Any
@@ -36,6 +37,11 @@ def check_choice(name: str, given: str, choices: tuple[str, ...]) -> None:
     """Refuse a value that is not among `choices`."""
     if given not in choices:
         raise InputError(f"{name} is {given!r}, but must be {' or '.join(map(repr, choices))}.")
+
+
+def even_patch_length(length: int, longest: int) -> int:
+    """That of the fewest patches within `longest`; or of eight, if more would be needed."""
+    return math.ceil(length / min(math.ceil(length / longest), 8))
 
 
 def cut_into_patches(x: Tensor, sensors: int, length: int, patch_length: int) -> Tensor:
