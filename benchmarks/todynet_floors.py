@@ -59,6 +59,16 @@ def size(tensor):
     return distinct * tensor.element_size()
 
 
+def bytes_moved(name, args, made):
+    """Those of the inputs and outputs; but the seams' kernels touch only each slot's ends."""
+    if name == "gather_seams":
+        return 2 * size(made[0])
+    if name == "add_seams":
+        return 3 * size(args[1])
+    read = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+    return sum(map(size, {id(t): t for t in read + made}.values()))
+
+
 class Tally(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -71,10 +81,9 @@ class Tally(TorchDispatchMode):
         self.live.update({t.untyped_storage(): t.untyped_storage().nbytes() for t in made})
         self.peak = max(self.peak, sum(self.live.values()))
         name = op.overloadpacket.__name__
-        if made and not op.is_view and "empty" not in name and name != "_unsafe_view":
-            read = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
-            moved = sum(map(size, {id(t): t for t in read + made}.values()))
-            work = flops(op, args, kwargs or {}, out)
+        writes = made or name == "add_seams"
+        if writes and not op.is_view and "empty" not in name and name != "_unsafe_view":
+            work, moved = flops(op, args, kwargs or {}, out), bytes_moved(name, args, made)
             costs = (1, work, moved, max(work / FLOPS_PER_SECOND, moved / BYTES_PER_SECOND))
             for row in (ROWS.get(name, "Seams, weights, graph and Adam"), "All"):
                 self.rows[row] = [a + b for a, b in zip(self.rows[row], costs, strict=True)]

@@ -130,6 +130,7 @@ def cpu_rows() -> Iterator[Row]:
     yield _row("fcstgnn-inference", pems, "fp32", **_patches(pems))
     yield from (_row("todynet-step", s._replace(batch=2), "fp32") for s in MIDDLE[:2])
     yield from _small_rows(*NEVER_SLOWER)
+    yield _row("todynet-inference", NATOPS._replace(batch=256), "fp32")
     yield _row("todynet-fit", NATOPS, "fp32", cases=180, tests=180, epochs=8)
     yield _row("klink-fit", FD002, "fp32", cases=10_000, tests=259, epochs=4)
 

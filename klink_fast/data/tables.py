@@ -169,9 +169,10 @@ def _wide(
             series[position] = values = readings(table[name], decimal, np.float64)
         except InputError:
             filled = table[name].dropna()
-            if sensors or parse_numbers(filled, decimal)[1].mean() <= 0.5:
+            words = parse_numbers(filled, decimal)[1]
+            if sensors or words.mean() <= 0.5:
                 raise
-            evidence = f"holds text such as {quoted(filled.iloc[0])}"
+            evidence = f"holds text such as {quoted(filled.iloc[words.argmax()])}"
             raise columns.not_a_sensor(name, evidence, "label", "case", "group", "time") from None
         if not sensors:
             columns.check_sensor(name, values, same_recording, rows.times, labels)

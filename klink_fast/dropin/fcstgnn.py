@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from klink_fast.errors import InputError
-from klink_fast.nn.parts import in_parts, is_evaluating
+from klink_fast.nn.parts import in_parts, is_separable
 from klink_fast.nn.patch_encoder import encode_patches, largest_activation
 from klink_fast.nn.window_graph import GraphLayers, graph_blocks
 from klink_fast.reference.fcstgnn import Windowing, decay_table, encoder_blocks, position_table
@@ -177,7 +177,7 @@ class _Model(nn.Module):
             return torch.cat(graph_blocks(v, blocks, self.backend), 1).flatten(1)
 
         values = largest_activation(slots * sensors * patch_length, encoder)
-        return self.fc(in_parts([related], X, values, lambda: is_evaluating(self)))
+        return self.fc(in_parts([related], X, values, lambda: is_separable(self)))
 
 
 class FC_STGNN_RUL(_Model):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from klink_fast.nn.parts import in_parts, is_evaluating
+from klink_fast.nn.parts import in_parts, is_separable
 from klink_fast.nn.patch_encoder import encode_patches, largest_activation
 from klink_fast.nn.window_graph import graph_blocks
 from klink_fast.ops.backends import check_backend
@@ -106,7 +106,7 @@ class FCSTGNN(reference.FCSTGNN):
         """(cases, sensors, time) -> the features before the last layer, (cases, hidden)."""
         values = largest_activation(self.num_sensors * self.length, self.encoder)
         steps = [self.features, self._related]
-        return self.head(in_parts(steps, x, values, lambda: is_evaluating(self)))
+        return self.head(in_parts(steps, x, values, lambda: is_separable(self)))
 
     @torch.no_grad()
     def graph(self, x: Tensor) -> Tensor:

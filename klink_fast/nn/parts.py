@@ -16,10 +16,16 @@ Step = Callable[[Any], Any]
 PART_BYTES = {"cpu": 2**24, "cuda": 2**28}
 
 
-def is_evaluating(model: nn.Module) -> bool:
-    """Whether `model` treats each case alone, and the same at every call."""
+def is_watched(module: nn.Module) -> bool:
+    """Whether a hook would see the parts, and might take the last for the whole batch."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def is_separable(model: nn.Module) -> bool:
+    """Whether `model` treats each case alone, and nothing could tell parts from the whole."""
     return not any(
-        uses_batch_statistics(each) if isinstance(each, BatchNorm) else each.training
+        (uses_batch_statistics(each) if isinstance(each, BatchNorm) else each.training)
+        or is_watched(each)
         for each in model.modules()
     )
 

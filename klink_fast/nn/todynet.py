@@ -12,7 +12,7 @@ from klink_fast.errors import InputError
 from klink_fast.nn import compact, reordered
 from klink_fast.nn.activation import activate, finish_layer, is_relu, mean_of_real
 from klink_fast.nn.norm import scale_and_shift, uses_batch_statistics
-from klink_fast.nn.parts import Step, in_parts
+from klink_fast.nn.parts import Step, in_parts, is_watched
 from klink_fast.ops.backends import compute_dtype, launches_are_cheap, use_triton
 from klink_fast.ops.convolution import Route
 from klink_fast.ops.dygin import mixing
@@ -105,7 +105,11 @@ def _in_parts(steps: list[Step], x: Tensor, nodes: int, length: int, layers: lis
     widest = max(
         len(each.filters) * (nodes if each.taps is None else len(each.taps)) for each in layers
     )
-    return in_parts(steps, x, widest * length, lambda: all(map(_is_fixed, layers)))
+
+    def separable() -> bool:
+        return all(_is_fixed(each) and not is_watched(each.norm) for each in layers)
+
+    return in_parts(steps, x, widest * length, separable)
 
 
 def _reordered(x: Tensor, adj: Adjacency, layers: list[Layer], backend: str) -> Tensor:

@@ -127,6 +127,15 @@ def test_a_batch_stays_whole_while_any_norm_takes_its_statistics(monkeypatch):
         torch.testing.assert_close(model(x), want)
 
 
+def test_a_hook_sees_the_whole_batch(monkeypatch):
+    monkeypatch.setitem(PART_BYTES, "cpu", 1)
+    model, seen = FCSTGNN(3, 20, 2).eval(), []
+    model.dropout.register_forward_hook(lambda module, given, out: seen.append(len(out)))
+    with torch.no_grad():
+        model(torch.randn(4, 3, 20))
+    assert seen == [4]
+
+
 def test_a_strided_block_sees_the_last_of_an_odd_number_of_patches():
     model = FCSTGNN(3, 10, 1, patch_length=2, windows=[(2, 2)]).eval()
     x = torch.randn(8, 3, 10, requires_grad=True)

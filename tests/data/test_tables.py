@@ -202,6 +202,7 @@ def test_an_ambiguous_comma_is_asked_about(write):
         (np.repeat([0, 1, np.nan, 1, 0, 1], [100, 50, 1, 49, 100, 100]), "exactly when the label"),
         (np.repeat([0, 1, 0], [100, 100, 200]), "only when the label does"),
         (np.repeat(["north", "south"], 200), "holds text such as 'north'"),
+        (np.repeat(["0.5", "(0.7)"], [100, 300]), r"holds text such as '\(0.7\)'"),
     ],
 )
 def test_no_id_or_label_silently_becomes_a_sensor(log, column, message):
