@@ -208,6 +208,17 @@ def test_kernels_match_the_reference(force, options, pool_first, nodes_last, dty
     assert_as_accurate_as_the_reference(fast, plain, torch.randn(2, 37, 11), dtype, training)
 
 
+@pytest.mark.triton
+@pytest.mark.usefixtures("nan_buffers")
+def test_kernels_take_a_batch_in_parts(force, monkeypatch):
+    force()
+    monkeypatch.setitem(PART_BYTES, DEVICE, 1)
+    fast, plain = twins(20, "triton", widths=(5, 4), kernel_sizes=(3, 3), slots=2)
+    x = torch.randn(3, 20, 8, device=DEVICE)
+    with torch.no_grad():
+        assert_close(fast.eval()(x), plain.eval()(x.double()), 1e-5)
+
+
 @pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.triton)])
 def test_weights_in_half_precision(force, backend):
     force()
