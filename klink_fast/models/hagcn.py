@@ -39,11 +39,11 @@ def _propagate(directions: Tensor, features: Tensor) -> Tensor:
 
 
 def _recur(lstm: Any, z: Tensor) -> Tensor:
-    if not z.is_cuda:
-        return lstm(z)[0]
-    # cuDNN gives gradients only in training mode, which changes nothing else here.
-    lstm.train(torch.is_grad_enabled())
-    # Under any autocast it would take float16, in which unscaled gradients vanish.
+    if z.is_cuda:
+        # cuDNN gives gradients only in training mode, which changes nothing else here.
+        lstm.train(torch.is_grad_enabled())
+    # Under any autocast cuDNN would take float16, in which unscaled gradients vanish, and oneDNN
+    # has no half-precision LSTM for a CPU with only AVX2.
     with without_autocast(z):
         return lstm(z.to(lstm.weight_ih_l0.dtype))[0]
 
