@@ -1,5 +1,6 @@
 """A table's columns as numbers, however a spreadsheet spelt them."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -14,6 +15,7 @@ from klink_fast.errors import InputError
 
 TEXT = pd.StringDtype("pyarrow")
 SWITCHES = {"true|on": "1", "false|off": "0"}
+PLAIN_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?")
 _NUMERIC = "biufmM"
 _NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
 _WITH_COMMA = r"^[-+]?[\d. ]*,\d+([eE][-+]?\d+)?$"
@@ -24,6 +26,10 @@ _POINT_EITHER_WAY = r"^[-+]?[1-9]\d{0,2}\.\d{3}$"
 
 def is_text(column: pd.Series) -> bool:
     return column.dtype.kind not in _NUMERIC
+
+
+def text_columns(table: pd.DataFrame) -> list[pd.Series]:
+    return [table[name] for name, kind in table.dtypes.items() if kind.kind not in _NUMERIC]
 
 
 def text_cells(column: pd.Series) -> pa.Array:
@@ -37,21 +43,22 @@ def spelling(cells: pa.Array | pa.ChunkedArray) -> Iterator[np.ndarray]:
         yield np.frombuffer(chunk.buffers()[2] or b"", np.int8)
 
 
+def holds_commas(column: pd.Series) -> bool:
+    return any((part == ord(",")).any() for part in spelling(text_cells(column)))
+
+
 def decimal_mark(table: pd.DataFrame) -> str:
     """Point or comma: the mark that is not always followed by three digits, as thousands are."""
-    texts = {name: table[name] for name, kind in table.dtypes.items() if kind.kind not in _NUMERIC}
-    doubt = None
-    for name, column in texts.items():
-        if not any((part == ord(",")).any() for part in spelling(text_cells(column))):
-            continue
+    texts, doubt = text_columns(table), None
+    for column in filter(holds_commas, texts):
         commas = column[column.str.match(_WITH_COMMA, na=False)]
         if not commas.str.match(_COMMA_EITHER_WAY).all():
             return ","
         if doubt is None and len(commas):
-            doubt = f"{place(commas, 0)} has {quoted(commas.iloc[0])} in {quoted(name)}"
+            doubt = f"{place(commas, 0)} has {quoted(commas.iloc[0])} in {quoted(column.name)}"
     if doubt and not any(
         (column.str.match(_WITH_POINT) & ~column.str.match(_POINT_EITHER_WAY)).any()
-        for column in texts.values()
+        for column in texts
     ):
         raise InputError(
             f'{doubt}. Give decimal="," if that is a decimal comma, '

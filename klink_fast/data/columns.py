@@ -8,7 +8,7 @@ from functools import lru_cache
 import numpy as np
 import pandas as pd
 
-from klink_fast.data.cells import is_text, parse_numbers
+from klink_fast.data.cells import PLAIN_NUMBER, is_text, parse_numbers
 from klink_fast.data.messages import listing, quoted
 from klink_fast.errors import InputError
 
@@ -29,10 +29,9 @@ _NOTE = r"(note|remark|comment|description)s?"
 _OTHER_ID = r".+_(id|idx)"
 _COUNTED_TIME = re.compile(r"((.*_)?(t|time|step|att)_?)?\d+")
 _DATE = r"\d{1,4}[-/.]\d\d?[-/.]\d{2,4}\b|\d\d?:\d\d"
-_PLAIN_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 # Fewer steps than this can rise or stand still by chance.
 EVIDENCE = 10
-# Readings with fractions that fall once in so many first steps are no id, label or counter.
+# Most sensors show what they are within so many steps.
 _GLANCE = 100
 
 
@@ -69,24 +68,41 @@ def _named_roles(name: str) -> list[str]:
     return [role for role, pattern in _NAMES.items() if _is_named(name, pattern)]
 
 
-def _suggests(table: pd.DataFrame, name: str, role: str, decimal: str) -> bool:
-    """Whether the column is named for the role, and is not plainly a sensor named t or frame."""
-    if role not in _named_roles(name):
-        return False
-    if role in ("label", "value") or plain_name(name).startswith(("time", "date")):
-        return True
+def _suggested(table: pd.DataFrame, name: str, decimal: str) -> list[str]:
+    """The roles that the column is named for, unless it is plainly a sensor named t or frame."""
+    roles = _named_roles(name)
+    if not set(roles) - {"label", "value"} or plain_name(name).startswith(("time", "date")):
+        return roles
     values, _ = parse_numbers(table[name].iloc[:1000], decimal)
     changes = np.diff(values := values[np.isfinite(values)])
-    wanders = min((changes > 0).sum(), (changes < 0).sum()) > 0.3 * len(changes)
-    return not (wanders and (values % 1).any() and len(np.unique(values)) > EVIDENCE)
+    wavers = min((changes > 0).sum(), (changes < 0).sum()) > 0.3 * len(changes)
+    return [] if wavers and (values % 1).any() and len(np.unique(values)) > EVIDENCE else roles
+
+
+def _matching(name: str, available: list[str]) -> list[str]:
+    matches = [c for c in available if fnmatchcase(c, name)]
+    return matches or [c for c in available if c.casefold() == name.strip().casefold()]
+
+
+def may_have_a_role(available: list[str], given: list[dict]) -> set[str]:
+    """The columns that their names, or the roles `given`, could make anything but readings."""
+    found = {name for name in available if name == "y" or set(_named_roles(name)) - {"value"}}
+    for roles in given:
+        for role in (*_NOT_SENSORS, "sensor"):
+            for name in _listed(roles.get(role)):
+                found |= {name, *_matching(name, available)}
+    return found
+
+
+def _listed(names: str | list[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else names or []
 
 
 def find_columns(names: list[str], available: list[str], option: str) -> list[str]:
     """The columns that these names or patterns, such as `acc_*`, stand for."""
     found, exact = [], set(available)
     for name in names:
-        matches = [name] if name in exact else [c for c in available if fnmatchcase(c, name)]
-        matches = matches or [c for c in available if c.casefold() == name.strip().casefold()]
+        matches = [name] if name in exact else _matching(name, available)
         if not matches:
             # Sensors are mostly wanted by a trained model, not by an option that the user gave.
             subject = "The wanted sensor " if option == "sensors" else f"{option}="
@@ -100,16 +116,18 @@ def assign_roles(table: pd.DataFrame, given: dict, sensors: list[str], decimal: 
     chosen = {}
     for role, names in given.items():
         if names is not None:
-            names = [names] if isinstance(names, str) else names or []
-            chosen[role] = find_columns(names, list(table), role)
+            chosen[role] = find_columns(_listed(names), list(table), role)
     taken = [name for names in chosen.values() for name in names]
     if len(set(taken)) < len(taken):
         raise InputError(f"One column is given two roles among {listing(taken)}.")
-    free = [name for name in table if name not in {*taken, *sensors}]
-    named = {role: [c for c in free if _suggests(table, c, role, decimal)] for role in _NAMES}
+    free = table.columns.difference([*taken, *sensors], sort=False).tolist()
+    named: dict[str, list[str]] = {role: [] for role in _NAMES}
+    for name in free:
+        for role in _suggested(table, name, decimal):
+            named[role].append(name)
 
     # A number that differs in every row counts rows, not cases.
-    named["case"] = [name for name in named["case"] if not table[name].is_unique]
+    named["case"] = [name for name in named["case"] if _repeats(table[name])]
     named["time"] = named["time"] or [name for name in free if _holds_dates(table[name])]
     if not named["label"] and not any(_is_named(name, "x|z") for name in table):
         named["label"] = [name for name in free if name == "y"]
@@ -133,6 +151,10 @@ def assign_roles(table: pd.DataFrame, given: dict, sensors: list[str], decimal: 
     return Roles(time=time, **{role: next(iter(names), None) for role, names in roles.items()})
 
 
+def _repeats(column: pd.Series) -> bool:
+    return not (column.iloc[:EVIDENCE].is_unique and column.is_unique)
+
+
 def _ambiguous(role: str, names: list[str]) -> InputError:
     return InputError(f"The {role} could be any of {listing(names)}. Give {role}=... to choose.")
 
@@ -149,17 +171,17 @@ def candidate_sensors(table: pd.DataFrame, roles: Roles, decimal: str) -> list[s
     taken = roles.columns()
     return [
         name
-        for name in table
+        for name in table.columns.tolist()
         if name not in taken
         and not _is_named(name, f"{_INDEX}|{_NOTE}")
-        and not any(_suggests(table, name, role, decimal) for role in _NOT_SENSORS)
+        and set(_suggested(table, name, decimal)).isdisjoint(_NOT_SENSORS)
     ]
 
 
 def is_remark(column: pd.Series, decimal: str) -> bool:
     """Whether the column is words that tell no rows apart: occasional notes, or one throughout."""
     # Nearly every column is ruled out by its first cell.
-    if not is_text(column) or _PLAIN_NUMBER.fullmatch(str(column.array[0])):
+    if not is_text(column) or PLAIN_NUMBER.fullmatch(str(column.array[0])):
         return False
     filled = column.array.dropna()
     if not len(filled) or not parse_numbers(pd.Series(filled[:1]), decimal)[1].all():
@@ -177,6 +199,13 @@ def not_a_sensor(name: str, evidence: str, *options: str) -> InputError:
     )
 
 
+def wanders(values: np.ndarray, same_recording: np.ndarray) -> np.ndarray:
+    """Whether (..., rows) open as no id, label or counter does: with a fraction and a fall."""
+    opening = values[..., : _GLANCE + 1]
+    falls = (opening[..., 1:] < opening[..., :-1]) & same_recording[:_GLANCE]
+    return falls.any(-1) & (opening > np.floor(opening)).any(-1)
+
+
 def check_sensor(
     name: str,
     values: np.ndarray,
@@ -191,13 +220,12 @@ def check_sensor(
         same_recording: (rows - 1,), whether a row and the next belong to one recording.
         times, labels: (rows,) numbers, if the table has such a column.
     """
+    if wanders(values, same_recording):
+        return
     if np.isnan(values).any():
         # An empty cell must not hide what a column is.
         values = pd.Series(values).ffill().bfill().fillna(0).to_numpy()
-    opening = values[: _GLANCE + 1]
-    whole = (opening == np.trunc(opening)).all() and (values == np.trunc(values)).all()
-    if not whole and (np.diff(opening)[same_recording[:_GLANCE]] < 0).any():
-        return
+    whole = (values == np.trunc(values)).all()
     changes = np.diff(values)
     steps = changes[same_recording]
     if whole and _is_named(name, _OTHER_ID):

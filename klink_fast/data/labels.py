@@ -18,9 +18,11 @@ def is_continuous(y: np.ndarray) -> bool | None:
     return True if (numbers % 1).any() else None
 
 
-def one_spelling(labels: pd.Series) -> pd.Series:
-    """Numbered classes, each as it is first spelt: a column with a gap is saved with 1.0 for 1."""
-    spelt = pd.Series(labels.dropna().unique())
+def one_spelling(labels: pd.Series, spelt: pd.Series) -> pd.Series:
+    """Numbered classes, each as it is first spelt: a column with a gap is saved with 1.0 for 1.
+
+    `spelt` holds the distinct labels, in the order in which they appear.
+    """
     whole = spelt.str.replace(r"[.,]0+$", "", regex=True)
     # Beside words, or as the only two classes, 1 and 1.0 are names that were meant to differ.
     if whole.is_unique or whole.nunique() == 1 or not whole.str.fullmatch(r"-?\d+").all():

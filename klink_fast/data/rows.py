@@ -76,10 +76,10 @@ def stamps(table: pd.DataFrame, roles: Roles) -> pd.Series:
 
 def _recordings(table: pd.DataFrame, roles: Roles) -> np.ndarray:
     """Two subjects may each have a trial 1."""
-    keys = [complete(table[name]) for name in (roles.group, roles.case) if name]
-    if not keys:
-        return np.zeros(len(table), int)
-    return table.groupby(keys, sort=False).ngroup().to_numpy()
+    keys = [pd.factorize(complete(table[name]))[0] for name in (roles.group, roles.case) if name]
+    if len(keys) == 2:
+        return pd.factorize(keys[0] * len(table) + keys[1])[0]
+    return keys[0] if keys else np.zeros(len(table), int)
 
 
 def _times(written: pd.Series, decimal: str, date_format: str | None) -> np.ndarray:

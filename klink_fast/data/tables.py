@@ -1,7 +1,7 @@
 """Cases from a table, long or wide, or from a log cut into windows."""
 
 import re
-import warnings
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,13 @@ from klink_fast.data.arff import load_arff_table
 from klink_fast.data.cells import SWITCHES, decimal_mark, is_text, parse_numbers, place, readings
 from klink_fast.data.columns import Roles
 from klink_fast.data.dataset import Dataset
+from klink_fast.data.delimited import load_delimited
 from klink_fast.data.files import content_name
-from klink_fast.data.frames import from_pandas, load_delimited, load_parquet
+from klink_fast.data.frames import from_pandas, load_parquet
 from klink_fast.data.labels import first_of_each, is_continuous, one_spelling, runs
 from klink_fast.data.long import pivot
-from klink_fast.data.messages import listing, quoted
-from klink_fast.data.rows import Rows, in_order, stamps
-from klink_fast.data.threads import in_threads
+from klink_fast.data.rows import in_order, stamps
+from klink_fast.data.wide import gather
 from klink_fast.errors import InputError
 
 Column = str | bool | None
@@ -50,12 +50,16 @@ def read_table(
 
     `like` holds an earlier table's roles, which apply where this table has their columns.
     """
-    table = _load(source, delimiter, encoding)
     like = like or {}
-    ignore = columns.find_columns(ignore, list(table), "ignore") if ignore else like.get("ignore")
-    table = table.drop(columns=ignore, errors="ignore") if ignore else table
     given = {"label": label, "case": case, "group": group, "time": time}
     given |= {"sensor": sensor, "value": value}
+
+    def spelt(names: list[str]) -> set[str]:
+        return set(names) if decimal == "," else columns.may_have_a_role(names, [given, like])
+
+    table = _load(source, delimiter, encoding, spelt)
+    ignore = columns.find_columns(ignore, list(table), "ignore") if ignore else like.get("ignore")
+    table = table.drop(columns=ignore, errors="ignore") if ignore else table
     for role, name in like.items():
         if role in given and given[role] is None:
             given[role] = _inherited(role, name, table)
@@ -66,7 +70,9 @@ def read_table(
     if roles.sensor:
         rows, names, series = pivot(rows, roles, sensors, decimal)
     else:
-        names, series = _wide(rows, roles, sensors, decimal)
+        lengths = np.bincount(rows.recording)
+        stacked = roles.case and not window and lengths.min() == lengths.max()
+        names, series = gather(rows, roles, sensors, decimal, len(lengths) if stacked else 1)
 
     table, lengths = rows.table, np.bincount(rows.recording)
     labels, continuous = _labels(table, roles, decimal, continuous)
@@ -87,7 +93,7 @@ def read_table(
             continuous = True
         window = window or logs.default_window(lengths, None if continuous else spells)
         step = step or max(window // 2, 1)
-        X = logs.cut(series, rows, window, step)
+        X = logs.cut(series.reshape(len(series), -1), rows, window, step)
         if labels is not None:
             X, labels = logs.with_labels(X, labels, continuous)
         lasts = table[roles.columns()].iloc[X.starts + window - 1]
@@ -107,11 +113,16 @@ def read_table(
 
 def _cases(series: np.ndarray, lengths: np.ndarray) -> np.ndarray | list[np.ndarray]:
     if lengths.min() < lengths.max():
-        return np.split(series, np.cumsum(lengths)[:-1], axis=1)
+        return np.split(series.reshape(len(series), -1), np.cumsum(lengths)[:-1], axis=1)
     return np.ascontiguousarray(series.reshape(len(series), len(lengths), -1).swapaxes(0, 1))
 
 
-def _load(source: Path | pd.DataFrame, delimiter: str | None, encoding: str | None) -> pd.DataFrame:
+def _load(
+    source: Path | pd.DataFrame,
+    delimiter: str | None,
+    encoding: str | None,
+    spelt: Callable[[list[str]], set[str]],
+) -> pd.DataFrame:
     if isinstance(source, pd.DataFrame):
         return from_pandas(source)
     suffix = content_name(source).suffix.lower()
@@ -119,7 +130,7 @@ def _load(source: Path | pd.DataFrame, delimiter: str | None, encoding: str | No
         return load_parquet(source)
     if suffix == ".arff":
         return load_arff_table(source, encoding)
-    return load_delimited(source, delimiter, encoding)
+    return load_delimited(source, delimiter, encoding, spelt)
 
 
 def _inherited(role: str, name: Any, table: pd.DataFrame) -> Any:
@@ -144,43 +155,6 @@ def _window_ids(lasts: pd.DataFrame, roles: Roles) -> pd.Series:
     return ends
 
 
-def _wide(
-    rows: Rows, roles: Roles, sensors: list[str] | None, decimal: str
-) -> tuple[list[str], np.ndarray]:
-    """The sensors' names, and (sensors, rows)."""
-    names = columns.candidate_sensors(rows.table, roles, decimal)
-    table = dict(rows.table.items())
-    remarks = [name for name in names if columns.is_remark(table[name], decimal)]
-    names = [name for name in names if name not in remarks]
-    if sensors:
-        asked = [name for name in sensors if name in table and name not in roles.columns()]
-        names = columns.find_columns(sensors, list(dict.fromkeys(names + asked)), "sensors")
-    elif remarks:
-        warnings.warn(f"Left out, as text and not readings: {listing(remarks)}.", stacklevel=5)
-    if not names:
-        raise InputError(f"None of the columns {listing(table)} is a sensor. Give sensors=....")
-    labels = pd.factorize(table[roles.label])[0] if roles.label else None
-    same_recording = np.diff(rows.recording) == 0
-    series = np.empty((len(names), len(rows.table)), np.float32)
-
-    def fill(position: int) -> None:
-        name = names[position]
-        try:
-            series[position] = values = readings(table[name], decimal, np.float64)
-        except InputError:
-            filled = table[name].dropna()
-            words = parse_numbers(filled, decimal)[1]
-            if sensors or words.mean() <= 0.5:
-                raise
-            evidence = f"holds text such as {quoted(filled.iloc[words.argmax()])}"
-            raise columns.not_a_sensor(name, evidence, "label", "case", "group", "time") from None
-        if not sensors:
-            columns.check_sensor(name, values, same_recording, rows.times, labels)
-
-    list(in_threads(fill, range(len(names)), len(rows.table)))
-    return names, series
-
-
 def _labels(
     table: pd.DataFrame, roles: Roles, decimal: str, continuous: bool | None
 ) -> tuple[pd.Series | None, bool | None]:
@@ -188,12 +162,13 @@ def _labels(
     if not roles.label:
         return None, None
     labels = table[roles.label]
-    labels = labels.mask(labels.isin(["?"])) if is_text(labels) else labels
-    if labels.isna().all():
+    distinct = pd.Series(labels.unique()).dropna()
+    if is_text(labels) and (unknown := distinct == "?").any():
+        labels, distinct = labels.mask(labels.isin(["?"])), distinct[~unknown]
+    if distinct.empty:
         return None, None
     if continuous is None:
         name = columns.plain_name(roles.label)
-        distinct = labels.dropna().drop_duplicates()
         numbers, words = parse_numbers(distinct, decimal)
         switch = re.fullmatch("|".join(SWITCHES), str(distinct.iloc[0]), re.IGNORECASE)
         if words.any() or switch or "class" in name.split("_"):
@@ -203,7 +178,7 @@ def _labels(
             continuous = name in ("rul", "remaining_life") or is_continuous(known)
     if continuous:
         labels = pd.Series(readings(labels, decimal, np.float64), labels.index)
-    return (one_spelling(labels) if is_text(labels) else labels), continuous
+    return (one_spelling(labels, distinct) if is_text(labels) else labels), continuous
 
 
 def _one_label_each(labels: pd.Series | None, spells: np.ndarray | None, owner: np.ndarray) -> bool:

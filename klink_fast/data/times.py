@@ -3,12 +3,15 @@
 import re
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from pandas.tseries.api import guess_datetime_format
 
+from klink_fast.data.cells import text_cells
 from klink_fast.data.messages import quoted
 from klink_fast.errors import InputError
 
@@ -22,6 +25,7 @@ _DAYS = [
 _FORMATS = _CLOCKS + _DAYS + [f"{day} {clock}" for day in _DAYS for clock in _CLOCKS[:-1]]
 # Dates that are written as numbers, by how many digits they have.
 _COMPACT = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+_MICROSECONDS = pa.timestamp("us")
 
 
 def is_clock(stamp: str) -> bool:
@@ -41,6 +45,12 @@ def parse_times(stamps: Any, where: Callable[[int], str], date_format: str | Non
         return _evenly(stamps.to_numpy())
     if stamps.dtype.kind in "mM":
         return _seconds(stamps)
+    if date_format is None:
+        # Arrow takes only the plainest ISO dates, ten times as fast. It is slow to refuse many.
+        with suppress(pa.ArrowInvalid):
+            cells = text_cells(stamps)
+            cells[:1].cast(_MICROSECONDS)
+            return _seconds(cells.cast(_MICROSECONDS).to_pandas())
     codes, texts = pd.factorize(stamps.astype(str))
     readings, failed = [], np.intp(0)
     if date_format is None and pd.notna(pd.to_numeric(texts[0], errors="coerce")):

@@ -1,0 +1,177 @@
+"""Delimited text as a table."""
+
+import csv
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, islice, zip_longest
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pyarrow import csv as arrow_csv
+
+from klink_fast.data.cells import PLAIN_NUMBER, holds_commas, text_columns
+from klink_fast.data.files import open_text, text_blocks
+from klink_fast.data.frames import from_arrow, tidy
+from klink_fast.data.messages import quoted
+from klink_fast.data.series import MISSING, NUMBER
+from klink_fast.errors import InputError
+
+# The comma comes after the others, since it may be a decimal mark between them.
+_DELIMITERS = "\t;|, "
+_SAMPLE_LINES = 100
+_BLOCK_BYTES = 2**24
+# A block should stay in the cache, but each of its columns has a fixed cost.
+_COLUMN_BYTES = 2**13
+#: The number of a row's last line, and its cells.
+type Row = tuple[int, list[str]]
+
+
+def load_delimited(
+    path: Path, delimiter: str | None, encoding: str | None, spelt: Callable[[list[str]], set[str]]
+) -> pd.DataFrame:
+    """The cells, indexed by line. Titles above the header and empty rows are skipped.
+
+    `spelt` picks from the columns' names those whose spelling matters, which stay text. Any other
+    column may come as float64, where its text would give the same numbers.
+    """
+    with open_text(path, encoding) as text:
+        lines = list(islice(text, _SAMPLE_LINES))
+        delimiter = delimiter or _delimiter(lines)
+        rows = _rows(lines, delimiter)
+        names, skipped = _header(rows)
+        stream, end, quotes = pa.BufferOutputStream(), 0, False
+        for block in chain(["".join(lines[skipped:])], text_blocks(text)):
+            if delimiter == " ":
+                block = re.sub(r"(?m)^ | $", "", re.sub(" +", " ", block))
+            quotes = quotes or '"' in block
+            stream.write(block.encode())
+            if block and not block.isspace():
+                end = stream.tell() - (len(block) - len(block.rstrip("\n")))
+    if not end:
+        raise InputError("There are no rows under the header.")
+    body = _Body(stream.getvalue()[:end], delimiter, quotes, names, skipped)
+    last, kept = rows[-1][1], spelt(names)
+    numeric = {
+        column
+        for column, (name, cell) in enumerate(zip(names, last, strict=False))
+        if name not in kept and PLAIN_NUMBER.fullmatch(cell)
+    }
+    frame = body.with_numbers(numeric) if numeric and "," not in "".join(last) else None
+    return body.as_text() if frame is None else frame
+
+
+def _rows(lines: list[str], delimiter: str) -> list[Row]:
+    """The rows that are not empty."""
+    if delimiter == " ":
+        lines = [line.strip() + "\n" for line in lines]
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    rows = ((reader.line_num, list(map(str.strip, row))) for row in reader)
+    return [(line, row) for line, row in rows if any(row)]
+
+
+def _delimiter(lines: list[str]) -> str:
+    unquoted = re.sub(r'"[^"]*"', "x", "".join(lines)).split("\n")
+    # The later lines are the likeliest to be rows and not titles.
+    rows = [line for line in unquoted if line.strip()]
+    rows = rows[len(rows) // 2 :]
+    for delimiter in _DELIMITERS:
+        if sum(delimiter in row.strip(" ") for row in rows) > 0.8 * len(rows):
+            return delimiter
+    return ","
+
+
+def _header(rows: list[Row]) -> tuple[list[str], int]:
+    """The first row that fills the columns in use, and how many lines lead up to the data."""
+    if not rows:
+        raise InputError("The file is empty.")
+    later = rows[len(rows) // 2 :]
+    columns = enumerate(zip_longest(*(row for _, row in later), fillvalue=""))
+    used = {column for column, cells in columns if 2 * cells.count("") < len(later)}
+    for line, names in rows:
+        # A saved index has no name.
+        if all(column < len(names) and names[column] for column in used - {0}):
+            numbers = [name for name in names if NUMBER.fullmatch(name)]
+            # Sensors may be named by numbers, but not by fractions, nor may every column be.
+            if len(numbers) == len(names) or not all(name.isdecimal() for name in numbers):
+                break
+            return names, line
+    raise InputError(
+        "No row names every column. Add a header row, or give "
+        'format="ucr" if each row is a label and then one series.'
+    )
+
+
+@dataclass
+class _Body:
+    """The UTF-8 under the header, which stands after `skipped` lines."""
+
+    text: pa.Buffer
+    delimiter: str
+    has_quotes: bool
+    names: list[str]
+    skipped: int
+
+    def with_numbers(self, numeric: set[int]) -> pd.DataFrame | None:
+        """With these columns as floats, in half the time. None if only the text can tell."""
+        with suppress(pa.ArrowInvalid, InputError):
+            table = self._cells(numeric)
+            frame = self._frame(table, [])
+            # A row of gaps counts, unlike an empty one; beside a decimal comma, 1.500 is 1500.
+            if len(frame) == len(table) and not any(map(holds_commas, text_columns(frame))):
+                return frame
+        return None
+
+    def as_text(self) -> pd.DataFrame:
+        with suppress(pa.ArrowInvalid):
+            return self._frame(self._cells(set()), [])
+        blank, uneven = [], []
+
+        def on_uneven_row(row: arrow_csv.InvalidRow) -> str:
+            if row.text.strip(self.delimiter + " \t"):
+                uneven.append(row)
+                return "error"
+            blank.append(row.number - 1)
+            return "skip"
+
+        try:
+            return self._frame(self._cells(set(), on_uneven_row), blank)
+        except pa.ArrowInvalid:
+            if not uneven:
+                raise
+            raise InputError(
+                f"Line {uneven[0].number + self.skipped} has {uneven[0].actual_columns} cells "
+                f"between {self.delimiter!r} marks, but the header has {len(self.names)}: "
+                f"{quoted(uneven[0].text)}."
+            ) from None
+
+    def _cells(self, numeric: set[int], on_uneven_row: Callable | None = None) -> pa.Table:
+        types = {
+            str(column): pa.float64() if column in numeric else pa.large_string()
+            for column in range(len(self.names))
+        }
+        reading = arrow_csv.ReadOptions(column_names=list(types), block_size=_BLOCK_BYTES)
+        if on_uneven_row:
+            reading.use_threads = False  # Only a single thread can tell which row it is.
+        else:
+            reading.block_size = min(max(_COLUMN_BYTES * len(types), 2**20), _BLOCK_BYTES)
+        parsing = arrow_csv.ParseOptions(
+            delimiter=self.delimiter,
+            newlines_in_values=self.has_quotes,
+            ignore_empty_lines=False,
+            invalid_row_handler=on_uneven_row,
+        )
+        converting = arrow_csv.ConvertOptions(
+            column_types=types, null_values=MISSING, check_utf8=False
+        )
+        return arrow_csv.read_csv(self.text, reading, parsing, converting)
+
+    def _frame(self, table: pa.Table, blank: list[int]) -> pd.DataFrame:
+        frame = from_arrow(table)
+        frame.columns = self.names
+        lines = np.delete(np.arange(len(frame) + len(blank)), blank) + self.skipped + 1
+        frame.index = pd.Index(lines, name="Line")
+        return tidy(frame)
