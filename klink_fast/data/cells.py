@@ -1,6 +1,5 @@
 """A table's columns as numbers, however a spreadsheet spelt them."""
 
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -15,7 +14,6 @@ from klink_fast.errors import InputError
 
 TEXT = pd.StringDtype("pyarrow")
 SWITCHES = {"true|on": "1", "false|off": "0"}
-PLAIN_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?")
 _NUMERIC = "biufmM"
 _NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
 _WITH_COMMA = r"^[-+]?[\d. ]*,\d+([eE][-+]?\d+)?$"
@@ -43,18 +41,25 @@ def spelling(cells: pa.Array | pa.ChunkedArray) -> Iterator[np.ndarray]:
         yield np.frombuffer(chunk.buffers()[2] or b"", np.int8)
 
 
-def holds_commas(column: pd.Series) -> bool:
-    return any((part == ord(",")).any() for part in spelling(text_cells(column)))
+def holds(cells: pa.Array, mark: str) -> bool:
+    """False only if no cell has the mark."""
+    return any((part == ord(mark)).any() for part in spelling(cells))
+
+
+def shows_decimal_commas(column: pd.Series) -> bool:
+    """Whether any number has a comma that cannot mark thousands."""
+    return bool((column.str.match(_WITH_COMMA) & ~column.str.match(_COMMA_EITHER_WAY)).any())
 
 
 def decimal_mark(table: pd.DataFrame) -> str:
     """Point or comma: the mark that is not always followed by three digits, as thousands are."""
     texts, doubt = text_columns(table), None
-    for column in filter(holds_commas, texts):
-        commas = column[column.str.match(_WITH_COMMA, na=False)]
-        if not commas.str.match(_COMMA_EITHER_WAY).all():
+    for column in texts:
+        if not holds(text_cells(column), ","):
+            continue
+        if shows_decimal_commas(column):
             return ","
-        if doubt is None and len(commas):
+        if doubt is None and len(commas := column[column.str.match(_WITH_COMMA, na=False)]):
             doubt = f"{place(commas, 0)} has {quoted(commas.iloc[0])} in {quoted(column.name)}"
     if doubt and not any(
         (column.str.match(_WITH_POINT) & ~column.str.match(_POINT_EITHER_WAY)).any()
@@ -75,9 +80,10 @@ def parse_numbers(column: pd.Series, decimal: str) -> tuple[np.ndarray, np.ndarr
             return np.full(len(column), np.nan), unreadable
         return column.to_numpy(float, na_value=np.nan), unreadable
     cells = text_cells(column)
-    if decimal == ".":
+    if decimal == "." or not holds(cells, "."):
+        pointed = cells if decimal == "." else pc.replace_substring(cells, ",", ".")
         with suppress(pa.ArrowInvalid):
-            return floats(cells), np.zeros(len(column), bool)
+            return floats(pointed), np.zeros(len(column), bool)
     cells = _plain_spelling(without_missing(cells), decimal)
     readable = pc.match_substring_regex(cells, _NUMBER)
     unreadable = pc.invert(readable).fill_null(False).to_numpy(zero_copy_only=False)

@@ -1,14 +1,16 @@
 """What each column of a table is: a label, an id, a time or a sensor."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from itertools import product
 
 import numpy as np
 import pandas as pd
 
-from klink_fast.data.cells import PLAIN_NUMBER, is_text, parse_numbers
+from klink_fast.data.cells import is_text, parse_numbers
 from klink_fast.data.messages import listing, quoted
 from klink_fast.errors import InputError
 
@@ -29,6 +31,7 @@ _NOTE = r"(note|remark|comment|description)s?"
 _OTHER_ID = r".+_(id|idx)"
 _COUNTED_TIME = re.compile(r"((.*_)?(t|time|step|att)_?)?\d+")
 _DATE = r"\d{1,4}[-/.]\d\d?[-/.]\d{2,4}\b|\d\d?:\d\d"
+_PLAIN_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 # Fewer steps than this can rise or stand still by chance.
 EVIDENCE = 10
 # Most sensors show what they are within so many steps.
@@ -79,18 +82,19 @@ def _suggested(table: pd.DataFrame, name: str, decimal: str) -> list[str]:
     return [] if wavers and (values % 1).any() and len(np.unique(values)) > EVIDENCE else roles
 
 
-def _matching(name: str, available: list[str]) -> list[str]:
+def _matching(name: str, available: Collection[str]) -> list[str]:
+    if name in available:
+        return [name]
     matches = [c for c in available if fnmatchcase(c, name)]
     return matches or [c for c in available if c.casefold() == name.strip().casefold()]
 
 
-def may_have_a_role(available: list[str], given: list[dict]) -> set[str]:
-    """The columns that their names, or the roles `given`, could make anything but readings."""
-    found = {name for name in available if name == "y" or set(_named_roles(name)) - {"value"}}
-    for roles in given:
-        for role in (*_NOT_SENSORS, "sensor"):
-            for name in _listed(roles.get(role)):
-                found |= {name, *_matching(name, available)}
+def may_be_no_readings(available: list[str], given: list[dict]) -> set[str]:
+    """The columns that their names, or the options `given`, could make anything but readings."""
+    known = set(available)
+    found = {name for name in known if name == "y" or set(_named_roles(name)) - {"value"}}
+    for options, option in product(given, (*_NOT_SENSORS, "sensor", "ignore")):
+        found.update(*(_matching(name, known) for name in _listed(options.get(option))))
     return found
 
 
@@ -100,10 +104,9 @@ def _listed(names: str | list[str] | None) -> list[str]:
 
 def find_columns(names: list[str], available: list[str], option: str) -> list[str]:
     """The columns that these names or patterns, such as `acc_*`, stand for."""
-    found, exact = [], set(available)
+    found, known = [], dict.fromkeys(available)
     for name in names:
-        matches = [name] if name in exact else _matching(name, available)
-        if not matches:
+        if not (matches := _matching(name, known)):
             # Sensors are mostly wanted by a trained model, not by an option that the user gave.
             subject = "The wanted sensor " if option == "sensors" else f"{option}="
             raise InputError(f"{subject}{quoted(name)} is none of {listing(available)}.")
@@ -181,7 +184,7 @@ def candidate_sensors(table: pd.DataFrame, roles: Roles, decimal: str) -> list[s
 def is_remark(column: pd.Series, decimal: str) -> bool:
     """Whether the column is words that tell no rows apart: occasional notes, or one throughout."""
     # Nearly every column is ruled out by its first cell.
-    if not is_text(column) or PLAIN_NUMBER.fullmatch(str(column.array[0])):
+    if not is_text(column) or _PLAIN_NUMBER.fullmatch(str(column.array[0])):
         return False
     filled = column.array.dropna()
     if not len(filled) or not parse_numbers(pd.Series(filled[:1]), decimal)[1].all():
@@ -239,19 +242,19 @@ def check_sensor(
         raise not_a_sensor(name, "never changes within a recording", "label", "group")
     if not whole:
         return
-    distinct, runs = len(np.unique(values)), np.count_nonzero(changes) + 1
+    runs = np.count_nonzero(changes) + 1
     if runs * EVIDENCE <= len(values):
-        if labels is None or runs == distinct:
+        if labels is None or runs == len(np.unique(values)):
             raise not_a_sensor(name, "holds whole numbers in long runs", "label", "case", "group")
         relabelled = np.diff(labels) != 0
         if np.array_equal(changes != 0, relabelled):
             raise not_a_sensor(name, "changes exactly when the label does", "label")
         if relabelled.sum() * EVIDENCE <= len(values) and not changes[~relabelled].any():
             raise not_a_sensor(name, "changes only when the label does", "label")
-    if times is not None and distinct * EVIDENCE <= len(values):
-        tied = same_recording & (np.diff(times) == 0)
-        if tied.mean() > 0.4 and changes[tied].all():
-            raise not_a_sensor(name, "tells apart the rows that share a time", "group", "case")
+    if times is None or (tied := same_recording & (times[1:] == times[:-1])).mean() <= 0.4:
+        return
+    if changes[tied].all() and len(np.unique(values)) * EVIDENCE <= len(values):
+        raise not_a_sensor(name, "tells apart the rows that share a time", "group", "case")
 
 
 def check_is_log(sensors: list[str], labels_flicker: bool) -> None:

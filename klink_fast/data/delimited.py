@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
@@ -13,7 +13,7 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
-from klink_fast.data.cells import PLAIN_NUMBER, holds_commas, text_columns
+from klink_fast.data.cells import TEXT, holds, shows_decimal_commas, text_cells, text_columns
 from klink_fast.data.files import open_text, text_blocks
 from klink_fast.data.frames import from_arrow, tidy
 from klink_fast.data.messages import quoted
@@ -23,6 +23,7 @@ from klink_fast.errors import InputError
 # The comma comes after the others, since it may be a decimal mark between them.
 _DELIMITERS = "\t;|, "
 _SAMPLE_LINES = 100
+_DECIMAL_ROWS = 20
 _BLOCK_BYTES = 2**24
 # A block should stay in the cache, but each of its columns has a fixed cost.
 _COLUMN_BYTES = 2**13
@@ -31,12 +32,16 @@ type Row = tuple[int, list[str]]
 
 
 def load_delimited(
-    path: Path, delimiter: str | None, encoding: str | None, spelt: Callable[[list[str]], set[str]]
-) -> pd.DataFrame:
-    """The cells, indexed by line. Titles above the header and empty rows are skipped.
+    path: Path,
+    delimiter: str | None,
+    encoding: str | None,
+    decimal: str | None,
+    spelt: Callable[[list[str]], set[str]],
+) -> tuple[pd.DataFrame, str | None]:
+    """The cells, indexed by line, and their decimal mark if it is known by then.
 
-    `spelt` picks from the columns' names those whose spelling matters, which stay text. Any other
-    column may come as float64, where its text would give the same numbers.
+    Titles above the header and empty rows are skipped. `spelt` picks from the columns' names those
+    that must stay text. Any other may come as float64, where its text would give the same numbers.
     """
     with open_text(path, encoding) as text:
         lines = list(islice(text, _SAMPLE_LINES))
@@ -45,8 +50,7 @@ def load_delimited(
         names, skipped = _header(rows)
         stream, end, quotes = pa.BufferOutputStream(), 0, False
         for block in chain(["".join(lines[skipped:])], text_blocks(text)):
-            if delimiter == " ":
-                block = re.sub(r"(?m)^ | $", "", re.sub(" +", " ", block))
+            block = _single_spaced(block) if delimiter == " " else block
             quotes = quotes or '"' in block
             stream.write(block.encode())
             if block and not block.isspace():
@@ -54,14 +58,26 @@ def load_delimited(
     if not end:
         raise InputError("There are no rows under the header.")
     body = _Body(stream.getvalue()[:end], delimiter, quotes, names, skipped)
-    last, kept = rows[-1][1], spelt(names)
+    sample = [row for line, row in rows if line > skipped and len(row) == len(names)]
+    kept = spelt(names)
     numeric = {
         column
-        for column, (name, cell) in enumerate(zip(names, last, strict=False))
-        if name not in kept and PLAIN_NUMBER.fullmatch(cell)
+        for column, cell in enumerate(sample[-1] if sample else [])
+        if names[column] not in kept and NUMBER.fullmatch(cell)
     }
-    frame = body.with_numbers(numeric) if numeric and "," not in "".join(last) else None
-    return body.as_text() if frame is None else frame
+    cells = [row[column] for row in sample[-_DECIMAL_ROWS:] for column in numeric]
+    commas = [cell for cell in cells if "," in cell]
+    if not decimal and commas and shows_decimal_commas(pd.Series(commas, dtype=TEXT)):
+        decimal = ","
+    frame = body.with_numbers(numeric, decimal) if numeric else None
+    return body.as_text() if frame is None else frame, decimal
+
+
+def _single_spaced(lines: str) -> str:
+    """Ten times as fast as a regular expression."""
+    while "  " in lines:
+        lines = lines.replace("  ", " ")
+    return lines.replace("\n ", "\n").replace(" \n", "\n").strip(" ")
 
 
 def _rows(lines: list[str], delimiter: str) -> list[Row]:
@@ -115,19 +131,20 @@ class _Body:
     names: list[str]
     skipped: int
 
-    def with_numbers(self, numeric: set[int]) -> pd.DataFrame | None:
+    def with_numbers(self, numeric: set[int], decimal: str | None) -> pd.DataFrame | None:
         """With these columns as floats, in half the time. None if only the text can tell."""
         with suppress(pa.ArrowInvalid, InputError):
-            table = self._cells(numeric)
+            table = self._cells(numeric, decimal or ".")
             frame = self._frame(table, [])
-            # A row of gaps counts, unlike an empty one; beside a decimal comma, 1.500 is 1500.
-            if len(frame) == len(table) and not any(map(holds_commas, text_columns(frame))):
+            # Beside a decimal comma, 1.500 is 1500; and a row of gaps counts, unlike an empty one.
+            doubt = not decimal and any(holds(text_cells(c), ",") for c in text_columns(frame))
+            if not doubt and len(frame) == len(table):
                 return frame
         return None
 
     def as_text(self) -> pd.DataFrame:
         with suppress(pa.ArrowInvalid):
-            return self._frame(self._cells(set()), [])
+            return self._frame(self._cells(), [])
         blank, uneven = [], []
 
         def on_uneven_row(row: arrow_csv.InvalidRow) -> str:
@@ -138,7 +155,7 @@ class _Body:
             return "skip"
 
         try:
-            return self._frame(self._cells(set(), on_uneven_row), blank)
+            return self._frame(self._cells(on_uneven_row=on_uneven_row), blank)
         except pa.ArrowInvalid:
             if not uneven:
                 raise
@@ -148,7 +165,12 @@ class _Body:
                 f"{quoted(uneven[0].text)}."
             ) from None
 
-    def _cells(self, numeric: set[int], on_uneven_row: Callable | None = None) -> pa.Table:
+    def _cells(
+        self,
+        numeric: Container[int] = (),
+        decimal: str = ".",
+        on_uneven_row: Callable | None = None,
+    ) -> pa.Table:
         types = {
             str(column): pa.float64() if column in numeric else pa.large_string()
             for column in range(len(self.names))
@@ -165,7 +187,7 @@ class _Body:
             invalid_row_handler=on_uneven_row,
         )
         converting = arrow_csv.ConvertOptions(
-            column_types=types, null_values=MISSING, check_utf8=False
+            column_types=types, null_values=MISSING, decimal_point=decimal, check_utf8=False
         )
         return arrow_csv.read_csv(self.text, reading, parsing, converting)
 

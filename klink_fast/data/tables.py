@@ -55,9 +55,9 @@ def read_table(
     given |= {"sensor": sensor, "value": value}
 
     def spelt(names: list[str]) -> set[str]:
-        return set(names) if decimal == "," else columns.may_have_a_role(names, [given, like])
+        return columns.may_be_no_readings(names, [like, given | {"ignore": ignore}])
 
-    table = _load(source, delimiter, encoding, spelt)
+    table, decimal = _load(source, delimiter, encoding, decimal, spelt)
     ignore = columns.find_columns(ignore, list(table), "ignore") if ignore else like.get("ignore")
     table = table.drop(columns=ignore, errors="ignore") if ignore else table
     for role, name in like.items():
@@ -121,16 +121,17 @@ def _load(
     source: Path | pd.DataFrame,
     delimiter: str | None,
     encoding: str | None,
+    decimal: str | None,
     spelt: Callable[[list[str]], set[str]],
-) -> pd.DataFrame:
+) -> tuple[pd.DataFrame, str | None]:
     if isinstance(source, pd.DataFrame):
-        return from_pandas(source)
+        return from_pandas(source), decimal
     suffix = content_name(source).suffix.lower()
     if suffix in (".parquet", ".pq"):
-        return load_parquet(source)
+        return load_parquet(source), decimal
     if suffix == ".arff":
-        return load_arff_table(source, encoding)
-    return load_delimited(source, delimiter, encoding, spelt)
+        return load_arff_table(source, encoding), decimal
+    return load_delimited(source, delimiter, encoding, decimal, spelt)
 
 
 def _inherited(role: str, name: Any, table: pd.DataFrame) -> Any:

@@ -35,9 +35,11 @@ def tables(draw):
     names = draw(st.lists(st.sampled_from(NAMES), min_size=2, max_size=5, unique=True))
     counted = {"case": lambda row: f"0{row // 12}", "time": lambda row: str(row % 12)}
     counted |= dict.fromkeys(["label", "y", "kind"], lambda row: f"{row // 12}.50")
-    noise = iter(np.random.default_rng(0).normal(size=24 * len(names)))
+    mark, digits = draw(st.sampled_from(".,")), draw(st.integers(2, 3))
+    numbers = np.random.default_rng(0).normal(draw(st.sampled_from([0, 9])), size=24 * len(names))
+    noise = (f"{number:.{digits}f}".replace(".", mark) for number in numbers)
     rows = [
-        [counted[name](row) if name in counted else f"{next(noise):.3f}" for name in names]
+        [counted[name](row) if name in counted else next(noise) for name in names]
         for row in range(24)
     ]
     columns = st.just(range(len(names))) | st.lists(st.integers(0, len(names) - 1), max_size=1)
@@ -45,12 +47,14 @@ def tables(draw):
         cell = draw(st.sampled_from(ODD_CELLS))
         for column in draw(columns):
             row[column] = cell
-    delimiter, end = draw(st.sampled_from(",;\t")), draw(st.sampled_from(["", "\n", "\n\n"]))
+    delimiter = draw(st.sampled_from(",;\t".replace(mark, "")))
+    end = draw(st.sampled_from(["", "\n", "\n\n"]))
     return "\n".join(map(delimiter.join, [names, *rows])) + end
 
 
 OPTIONS = [{}, {"window": 4}, {"sensors": "*", "window": 4}, {"decimal": ","}, {"group": "K*"}]
 OPTIONS += [{"label": "KIND", "continuous": False}, {"like": {"label": "kind", "window": 4}}]
+OPTIONS += [{"ignore": "a"}, {"decimal": "."}]
 
 
 @settings(max_examples=150)
@@ -63,10 +67,16 @@ def test_floats_give_what_text_gives(tmp_path_factory, text, options):
     assert_equal(outcome(path, options), expected)
 
 
-@pytest.mark.parametrize("end", ["", "\n", "\n\n\n"])
-def test_clean_readings_never_become_text(write, end):
-    path = write("a.csv", 'case,a,b\n"01",NA,2\n02,1.5e-3,-4' + end)
-    table = delimited.load_delimited(path, None, None, lambda names: {"case"})
+@pytest.mark.parametrize(
+    "text",
+    [
+        'case,a,b\n"01",NA,2\n02,1.5e-3,-4',
+        "case;a;b\n01;;2\n02;0,0015;-4\n\n\n",
+        " case    a   b \n   01    ?   2 \n   02 .0015 -4\n",
+    ],
+)
+def test_clean_readings_never_become_text(write, text):
+    table, _ = delimited.load_delimited(write("a.csv", text), None, None, None, lambda _: {"case"})
     assert table["case"].tolist() == ["01", "02"]
     assert_array_equal(table[["a", "b"]], [[np.nan, 2], [1.5e-3, -4]], strict=True)
 
