@@ -41,7 +41,7 @@ def spelling(cells: pa.Array | pa.ChunkedArray) -> Iterator[np.ndarray]:
         yield np.frombuffer(chunk.buffers()[2] or b"", np.int8)
 
 
-def holds(cells: pa.Array, mark: str) -> bool:
+def holds(cells: pa.Array | pa.ChunkedArray, mark: str) -> bool:
     """False only if no cell has the mark."""
     return any((part == ord(mark)).any() for part in spelling(cells))
 

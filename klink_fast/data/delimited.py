@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
 from klink_fast.data.cells import TEXT, holds, shows_decimal_commas, text_cells, text_columns
@@ -156,9 +157,13 @@ class _Body:
 
         try:
             return self._frame(self._cells(on_uneven_row=on_uneven_row), blank)
-        except pa.ArrowInvalid:
+        except pa.ArrowInvalid as error:
             if not uneven:
+                if self.has_quotes and "straddling" in str(error):
+                    raise _open_quote(None) from None
                 raise
+            if self._holds_rows(uneven[0].text):
+                raise _open_quote(uneven[0].number + self.skipped) from None
             raise InputError(
                 f"Line {uneven[0].number + self.skipped} has {uneven[0].actual_columns} cells "
                 f"between {self.delimiter!r} marks, but the header has {len(self.names)}: "
@@ -195,5 +200,32 @@ class _Body:
         frame = from_arrow(table)
         frame.columns = self.names
         lines = np.delete(np.arange(len(frame) + len(blank)), blank) + self.skipped + 1
-        frame.index = pd.Index(lines, name="Line")
+        frame.index = pd.Index(self._past_breaks(table, lines), name="Line")
         return tidy(frame)
+
+    def _past_breaks(self, table: pa.Table, lines: np.ndarray) -> np.ndarray:
+        """The rows' lines, where cells in quotes take several. No such cell may hold rows."""
+        breaks, swallowed = np.zeros(len(table), int), []
+        for cells in table.columns if self.has_quotes else []:
+            if cells.type != pa.float64() and holds(cells, "\n"):
+                breaks += (counts := pc.count_substring(cells, "\n").to_numpy())
+                rows = np.flatnonzero(counts).tolist()
+                swallowed += [row for row in rows if self._holds_rows(cells[row].as_py())]
+        lines = lines + np.cumsum(breaks) - breaks
+        if swallowed:
+            raise _open_quote(lines[min(swallowed)])
+        return lines
+
+    def _holds_rows(self, cell: str) -> bool:
+        """Whether it has numbers, and a row's delimiters for each later line, or for two."""
+        later = sum(map(bool, map(str.strip, cell.split("\n")[1:])))
+        parts = cell.replace("\n", self.delimiter).split(self.delimiter)
+        enough = later and cell.count(self.delimiter) >= min(later, 2) * (len(self.names) - 1)
+        return bool(enough) and any(NUMBER.fullmatch(part.strip()) for part in parts)
+
+
+def _open_quote(line: int | None) -> InputError:
+    return InputError(
+        f"{f'Line {line}' if line else 'A line'} opens a quotation mark and does not close it, so "
+        "the rows below would be lost in that cell. Close the mark, or delete it."
+    )

@@ -97,3 +97,40 @@ def test_iso_times_may_change_their_spelling(last):
     data = read(pd.DataFrame({"time": times, "a": [2.5, 0.5, 1.5, 3.5]}), window=4)
     assert data.X[0].tolist() == [[0.5, 1.5, 2.5, 3.5]]
     assert data.options["period"] == 3
+
+
+def log_with_notes(notes, header="time,a,b,note"):
+    readings = np.random.default_rng(0).normal(size=(300, 2)).round(3)
+    rows = [
+        {"time": step, "a": a, "b": b, "note": notes.get(step, "")}
+        for step, (a, b) in enumerate(readings)
+    ]
+    lines = [",".join(str(row[name]) for name in header.split(",")) for row in rows]
+    return "\n".join([header, *lines]) + "\n"
+
+
+@pytest.mark.parametrize("header", ["time,a,b,note", "time,note,a,b"])
+@pytest.mark.parametrize(
+    "notes", [{150: '"pump off'}, {150: '"pump off', 200: '"pump on'}, {150: '"', 151: '"'}]
+)
+def test_an_open_quotation_mark_loses_no_rows(write, notes, header):
+    with pytest.raises(InputError, match="Line 152 opens a quotation mark"):
+        read(write("a.csv", log_with_notes(notes, header)))
+
+
+def test_an_open_quotation_mark_is_named_past_the_largest_block(write, monkeypatch):
+    monkeypatch.setattr(delimited, "_BLOCK_BYTES", 500)
+    with pytest.raises(InputError, match="opens a quotation mark"):
+        read(write("a.csv", log_with_notes({150: '"pump off'})))
+
+
+@pytest.mark.parametrize("note", ['"valves 1, 2, 3\nchecked"', '"off, on,\noff, on"', '5" pipe'])
+def test_a_note_may_hold_marks_and_lines(write, note):
+    clean = read(write("a.csv", log_with_notes({})))
+    assert_array_equal(read(write("b.csv", log_with_notes({150: note}))).X, clean.X)
+
+
+def test_lines_are_counted_through_a_note_of_several(write):
+    text = log_with_notes({150: '"one\ntwo\nthree"'}).replace("\n200,", "\n,")
+    with pytest.raises(InputError, match="Line 204 has nothing in 'time'"):
+        read(write("a.csv", text))
