@@ -36,6 +36,8 @@ _PLAIN_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 EVIDENCE = 10
 # Most sensors show what they are within so many steps.
 _GLANCE = 100
+# So few numbers in a column are a sum that was worked out beside the table.
+_STRAY_CELLS = 3
 
 
 @dataclass
@@ -225,7 +227,9 @@ def check_sensor(
     """
     if wanders(values, same_recording):
         return
-    if np.isnan(values).any():
+    if (known := np.count_nonzero(~np.isnan(values))) < len(values):
+        if 0 < known <= _STRAY_CELLS and known * EVIDENCE**2 <= len(values):
+            raise not_a_sensor(name, f"is empty in all but {known} of {len(values)} rows", "label")
         # An empty cell must not hide what a column is.
         values = pd.Series(values).ffill().bfill().fillna(0).to_numpy()
     whole = (values == np.trunc(values)).all()

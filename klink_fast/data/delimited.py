@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass
@@ -53,6 +54,9 @@ def load_delimited(
         for block in chain(["".join(lines[skipped:])], text_blocks(text)):
             block = _single_spaced(block) if delimiter == " " else block
             quotes = quotes or '"' in block
+            if quotes and ' "' in block:
+                # Arrow takes a mark that follows a space as part of the cell.
+                block = re.sub(rf'({re.escape(delimiter)}) +"', r'\1"', block)
             stream.write(block.encode())
             if block and not block.isspace():
                 end = stream.tell() - (len(block) - len(block.rstrip("\n")))
@@ -108,12 +112,17 @@ def _header(rows: list[Row]) -> tuple[list[str], int]:
     later = rows[len(rows) // 2 :]
     columns = enumerate(zip_longest(*(row for _, row in later), fillvalue=""))
     used = {column for column, cells in columns if 2 * cells.count("") < len(later)}
+    ((width, _),) = Counter(len(row) for _, row in later).most_common(1)
     for line, names in rows:
+        # NumPy starts a header with a comment mark, and loggers end lines with a delimiter.
+        names = names[1:] if names[0] == "#" and len(names) > width else names
+        names = names if any(names[width:]) else (names + [""] * width)[:width]
         # A saved index has no name.
         if all(column < len(names) and names[column] for column in used - {0}):
             numbers = [name for name in names if NUMBER.fullmatch(name)]
             # Sensors may be named by numbers, but not by fractions, nor may every column be.
-            if len(numbers) == len(names) or not all(name.isdecimal() for name in numbers):
+            every = len(numbers) == len(names) - names[1:].count("")
+            if every or not all(name.isdecimal() for name in numbers):
                 break
             return names, line
     raise InputError(

@@ -18,18 +18,6 @@ def is_continuous(y: np.ndarray) -> bool | None:
     return True if (numbers % 1).any() else None
 
 
-def one_spelling(labels: pd.Series, spelt: pd.Series) -> pd.Series:
-    """Numbered classes, each as it is first spelt: a column with a gap is saved with 1.0 for 1.
-
-    `spelt` holds the distinct labels, in the order in which they appear.
-    """
-    whole = spelt.str.replace(r"[.,]0+$", "", regex=True)
-    # Beside words, or as the only two classes, 1 and 1.0 are names that were meant to differ.
-    if whole.is_unique or whole.nunique() == 1 or not whole.str.fullmatch(r"-?\d+").all():
-        return labels
-    return labels.map(dict(zip(spelt, spelt.groupby(whole).transform("first"), strict=True)))
-
-
 def first_of_each(labels: pd.Series, owner: np.ndarray) -> pd.Series:
     """The first label that is not missing, for each of the owners 0, 1, ...; NA if it has none."""
     filled = np.flatnonzero(labels.notna())

@@ -17,9 +17,10 @@ from klink_fast.data.dataset import Dataset
 from klink_fast.data.delimited import load_delimited
 from klink_fast.data.files import content_name
 from klink_fast.data.frames import from_pandas, load_parquet
-from klink_fast.data.labels import first_of_each, is_continuous, one_spelling, runs
+from klink_fast.data.labels import first_of_each, is_continuous, runs
 from klink_fast.data.long import pivot
 from klink_fast.data.rows import in_order, stamps
+from klink_fast.data.spellings import one_spelling, settle_ids, without_unknown
 from klink_fast.data.wide import gather
 from klink_fast.errors import InputError
 
@@ -65,6 +66,9 @@ def read_table(
             given[role] = _inherited(role, name, table)
     decimal = decimal or decimal_mark(table)
     roles = columns.assign_roles(table, given, sensors or [], decimal)
+    for role in ("case", "group", "sensor"):
+        if (name := getattr(roles, role)) and is_text(table[name]):
+            table[name] = settle_ids(table[name], role, bool(given[role]), decimal)
 
     rows = in_order(table, roles, decimal, date_format)
     if roles.sensor:
@@ -75,7 +79,7 @@ def read_table(
         names, series = gather(rows, roles, sensors, decimal, len(lengths) if stacked else 1)
 
     table, lengths = rows.table, np.bincount(rows.recording)
-    labels, continuous = _labels(table, roles, decimal, continuous)
+    labels, continuous = _labels(table, roles, decimal, continuous, bool(given["label"]))
     spells = None if labels is None else runs(labels)
     flicker = spells is not None and not continuous and bool(spells.mean() < 2)
     if not (roles.time or roles.case or roles.sensor or window or like):
@@ -157,15 +161,12 @@ def _window_ids(lasts: pd.DataFrame, roles: Roles) -> pd.Series:
 
 
 def _labels(
-    table: pd.DataFrame, roles: Roles, decimal: str, continuous: bool | None
+    table: pd.DataFrame, roles: Roles, decimal: str, continuous: bool | None, chosen: bool
 ) -> tuple[pd.Series | None, bool | None]:
     """Each row's label, NA if it has none, and whether they are quantities."""
     if not roles.label:
         return None, None
-    labels = table[roles.label]
-    distinct = pd.Series(labels.unique()).dropna()
-    if is_text(labels) and (unknown := distinct == "?").any():
-        labels, distinct = labels.mask(labels.isin(["?"])), distinct[~unknown]
+    labels, distinct = without_unknown(table[roles.label])
     if distinct.empty:
         return None, None
     if continuous is None:
@@ -179,7 +180,9 @@ def _labels(
             continuous = name in ("rul", "remaining_life") or is_continuous(known)
     if continuous:
         labels = pd.Series(readings(labels, decimal, np.float64), labels.index)
-    return (one_spelling(labels, distinct) if is_text(labels) else labels), continuous
+    elif is_text(labels):
+        labels = one_spelling(labels, distinct, "label", chosen, decimal)
+    return labels, continuous
 
 
 def _one_label_each(labels: pd.Series | None, spells: np.ndarray | None, owner: np.ndarray) -> bool:
