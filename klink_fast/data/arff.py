@@ -17,6 +17,7 @@ from klink_fast.errors import InputError
 
 _ATTRIBUTE = re.compile(r"""@attribute\s+('[^']*'|"[^"]*"|[^\s{]+)\s*(\{|\w+)""", re.IGNORECASE)
 _CELL = re.compile(r"""\s*('[^']*'|"[^"]*"|[^,]*)\s*(?:,|$)""")
+_BEFORE_COMMENT = re.compile(r"""(?:'[^']*'|"[^"]*"|(?!\s%).)*+""")
 _NUMERIC = ("numeric", "real", "integer")
 
 
@@ -54,6 +55,8 @@ def _unquoted(cell: str) -> str:
 def _cells(number: int, line: str, count: int) -> list[str]:
     if line.lstrip().startswith("{"):
         raise InputError(f"Line {number} is sparse ARFF. Save the file with every value written.")
+    if "%" in line and (kept := _BEFORE_COMMENT.match(line)):
+        line = kept[0]
     if "'" in line or '"' in line:
         cells = [_unquoted(cell) for cell in _CELL.findall(line)[:-1]]
     else:

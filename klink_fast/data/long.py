@@ -28,9 +28,11 @@ def pivot(
     if times is None:
         times = table.groupby([recording, sensor]).cumcount().to_numpy()
     step = table.groupby([recording, times]).ngroup().to_numpy()
-    if (again := np.flatnonzero(pd.Index(step * len(names) + sensor).duplicated())).size:
+    cell = step * len(names) + sensor
+    if not np.diff(np.sort(cell)).all():
+        again = int(pd.Index(cell).duplicated().argmax())
         raise InputError(
-            f"{place(table, again[0])} gives {quoted(names[sensor[again[0]]])} a second value at "
+            f"{place(table, again)} gives {quoted(names[sensor[again]])} a second value at "
             "one time. Give group=... or case=... if a column tells recordings apart."
         )
     if roles.label:

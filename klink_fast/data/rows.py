@@ -8,12 +8,11 @@ import pandas as pd
 
 from klink_fast.data.cells import complete, is_text, parse_numbers, place
 from klink_fast.data.columns import Roles
-from klink_fast.data.times import is_clock, parse_times
+from klink_fast.data.times import clock_span, parse_times
 from klink_fast.errors import InputError
 
 # An exception to the rows' order is one step in so many, or a jump of so many usual steps.
 RARE = 10
-_DAY = 86_400
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,15 +42,18 @@ def in_order(table: pd.DataFrame, roles: Roles, decimal: str, date_format: str |
     times = _times(written, decimal, date_format)
     turns = np.diff(recording)
     sorted_already = ((turns > 0) | ((turns == 0) & (times[1:] > times[:-1]))).all()
-    clock = is_text(written) and is_clock(written.iloc[0])
-    if sorted_already or (roles.sensor and not clock):
+    if sorted_already:
         return Rows(table, recording, times)
-    series = [recording, pd.factorize(table[roles.sensor])[0]] if roles.sensor else [recording]
-    steps = pd.Series(times).groupby(series).diff()
-    direction = -1 if (steps < 0).sum() > RARE * (steps > 0).sum() else 1
-    if clock:
-        times = times + direction * _DAY * _midnights(direction * steps, series)
+    series = recording
     if roles.sensor:
+        series = recording * len(table) + pd.factorize(table[roles.sensor])[0]
+    steps = _steps(times, series)
+    direction = -1 if (steps < 0).sum() > RARE * (steps > 0).sum() else 1
+    if span := is_text(written) and clock_span(written.iloc[0]):
+        times = times + direction * span * _midnights(direction * steps, series)
+        steps = _steps(times, series)
+    if roles.sensor:
+        _check_one_clock(table, direction * times, direction * steps, series)
         return Rows(table, recording, times)
     order = np.arange(len(table))[::direction]
     as_written = order[np.argsort(recording[order], kind="stable")]
@@ -65,7 +67,35 @@ def in_order(table: pd.DataFrame, roles: Roles, decimal: str, date_format: str |
             "value=... if each row is one reading, or time=False to keep the rows' order, as "
             "when a clock was put back."
         )
+    _check_one_clock(table, direction * times, direction * steps, series)
     return Rows(table, recording, times)[order]
+
+
+def _steps(times: np.ndarray, series: np.ndarray) -> pd.Series:
+    """The time from the row above of the same series."""
+    return pd.Series(times).groupby(series).diff()
+
+
+def _check_one_clock(
+    table: pd.DataFrame, times: np.ndarray, steps: pd.Series, series: np.ndarray
+) -> None:
+    """Refuse stretches that cover the same time, which sorting would shuffle together.
+
+    Rows that were merely moved fill gaps. Those of a clock that began again fall between others.
+    """
+    if not 0 < RARE * (back := steps < 0).sum() < len(table):
+        return
+    order = np.lexsort((times, series))
+    stretch = back.groupby(series).cumsum().to_numpy()[order]
+    switches = (np.diff(series[order]) == 0) & (np.diff(stretch) != 0)
+    crowded = switches & (2 * np.diff(times[order]) <= steps[steps > 0].median())
+    if crowded.sum() > RARE * back.sum():
+        raise InputError(
+            f"{place(table, int(steps.argmin()))} goes back to times that the rows above it cover. "
+            "If a new recording begins there, give group=... or case=... to name a column that "
+            "tells recordings apart, or time=False to keep the rows' order. If it is all one "
+            "recording, sort its rows by time."
+        )
 
 
 def stamps(table: pd.DataFrame, roles: Roles) -> pd.Series:
@@ -92,8 +122,8 @@ def _times(written: pd.Series, decimal: str, date_format: str | None) -> np.ndar
     return parse_times(written, partial(place, written), date_format)
 
 
-def _midnights(steps: pd.Series, series: list[np.ndarray]) -> np.ndarray:
-    """How many days have passed at each row, where a clock with no date mostly runs forward."""
+def _midnights(steps: pd.Series, series: np.ndarray) -> np.ndarray:
+    """How often, by each row, a clock that has no date and mostly runs forward has begun again."""
     back = steps < -RARE * steps[steps > 0].median()
     in_sequence = RARE * back.sum() <= (steps > 0).sum()
     return (back & in_sequence).groupby(series).cumsum().to_numpy(np.int64)

@@ -15,22 +15,27 @@ from klink_fast.data.cells import text_cells
 from klink_fast.data.messages import quoted
 from klink_fast.errors import InputError
 
-_CLOCKS = ["%H:%M:%S", "%H:%M:%S.%f", "%H:%M", "%I:%M:%S %p", "%I:%M %p", "%M:%S.%f"]
+_CLOCKS = ["%H:%M:%S", "%H:%M:%S.%f", "%H:%M", "%I:%M:%S %p", "%I:%M:%S.%f %p", "%I:%M %p"]
 _DAYS = [
     day.replace(" ", mark)
     for mark in "/.- "
     for day in ("%d %m %y", "%m %d %y", "%d %m %Y", "%m %d %Y", "%d %b %y", "%d %b %Y")
 ]
 # Spreadsheets' two-digit years and twelve-hour clocks, which pandas does not guess.
-_FORMATS = _CLOCKS + _DAYS + [f"{day} {clock}" for day in _DAYS for clock in _CLOCKS[:-1]]
+_FORMATS = _CLOCKS + _DAYS + [f"{day} {clock}" for day in _DAYS for clock in _CLOCKS]
 # Dates that are written as numbers, by how many digits they have.
 _COMPACT = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+# Time that has passed, which may run past 24 hours, and a spreadsheet's minutes and seconds.
+_DURATION = r"(\d+ days?,? )?\d+:\d\d:\d\d(\.\d+)?"
+_MINUTES = r"\d+:\d\d[.,]\d+"
 _MICROSECONDS = pa.timestamp("us")
 
 
-def is_clock(stamp: str) -> bool:
-    """Whether this is a time of day with no date."""
-    return bool(re.fullmatch(r"(?i)\d\d?:[\d:.,]+ ?([ap]m)?", stamp))
+def clock_span(stamp: str) -> int:
+    """The seconds after which a clock that shows this starts again; 0 if it has a date."""
+    if not re.fullmatch(r"(?i)\d\d?:[\d:.,]+ ?([ap]m)?", stamp):
+        return 0
+    return 3600 if re.fullmatch(_MINUTES, stamp) else 86_400
 
 
 def parse_times(stamps: Any, where: Callable[[int], str], date_format: str | None) -> np.ndarray:
@@ -42,7 +47,8 @@ def parse_times(stamps: Any, where: Callable[[int], str], date_format: str | Non
     """
     stamps = pd.Series(stamps)
     if stamps.dtype.kind in "iuf":
-        return _evenly(stamps.to_numpy())
+        # With no sign, a step back would be a huge step forward.
+        return _evenly(stamps.to_numpy(np.int64 if stamps.dtype.kind == "u" else None))
     if stamps.dtype.kind in "mM":
         return _seconds(stamps)
     if date_format is None:
@@ -58,6 +64,11 @@ def parse_times(stamps: Any, where: Callable[[int], str], date_format: str | Non
         if np.isfinite(numbers).all():
             return _evenly(numbers)[codes]
         failed = np.isfinite(numbers).argmin()
+    if date_format is None:
+        if re.search(r":\d\d,\d", texts[0]):
+            texts = texts.str.replace(r"(:\d\d),(\d)", r"\1.\2", regex=True)
+        if re.match(r"\d+(:| day)", texts[0]) and (durations := _durations(texts)).notna().all():
+            return _seconds(durations)[codes]
     for spelling in [date_format] if date_format else _spellings(texts[0]):
         times = pd.to_datetime(texts, format=spelling, errors="coerce", utc=True)
         if times.isna().any():
@@ -84,6 +95,14 @@ def parse_times(stamps: Any, where: Callable[[int], str], date_format: str | Non
 
 def _seconds(times: Any) -> np.ndarray:
     return np.asarray((times - times.min()).to_numpy() / np.timedelta64(1, "s"))
+
+
+def _durations(texts: pd.Index) -> pd.TimedeltaIndex:
+    """12:30 is hours and minutes, unless other spellings beside it leave that in doubt."""
+    if texts.str.fullmatch(r"\d+:\d\d").all():
+        texts = texts + ":00"
+    texts = texts.str.replace(f"^({_MINUTES})$", r"0:\1", regex=True)
+    return pd.to_timedelta(texts.where(texts.str.fullmatch(_DURATION)), errors="coerce")
 
 
 def _evenly(numbers: np.ndarray) -> np.ndarray:

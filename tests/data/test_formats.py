@@ -36,6 +36,11 @@ def test_flat_arff(write):
         read(write("d.arff", FLAT.format(label, "1,b\n")))
 
 
+def test_a_comment_may_follow_a_row_of_arff(write):
+    text = FLAT.format("@attribute c {a,'5 % off'}\n", "1,2,a % it's new\n3,4,'5 % off'\n")
+    assert read(write("a.arff", text)).y.tolist() == ["a", "5 % off"]
+
+
 def test_relational_arff(write):
     header = "@relation r\n@attribute s relational\n@attribute t0 numeric\n@attribute t1 numeric\n"
     data = read(write("a.arff", header + "@end s\n@attribute c {u,v}\n@data\n'1,2\\n3,4',v\n"))

@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from klink_fast.data import read
+from klink_fast.errors import InputError
 
 VALUES = np.random.default_rng(0).normal(size=(3, 200)).round(3).astype(np.float32)
 HOURS = pd.date_range("2024-01-30", periods=200, freq="h")
@@ -57,6 +58,52 @@ def test_a_log_keeps_its_order_over_midnight_and_newest_first(spelling, directio
 def test_shuffled_times_of_day_are_sorted():
     times = pd.date_range("2024-03-04", periods=200, freq="7min").strftime("%H:%M")
     assert_array_equal(read(log(times).sample(frac=1, random_state=0), window=200).X[0], VALUES)
+
+
+HALF_SECONDS = pd.date_range("2024-01-31 23:59", periods=200, freq="500ms")
+SPELLINGS = {
+    "a spreadsheet's minutes": (HALF_SECONDS.strftime("%M:%S.%f").str[:7], 0.5),
+    "fractions before PM": (HALF_SECONDS.strftime("%m/%d/%Y %I:%M:%S.%f %p"), 0.5),
+    "fractions after a comma": (HALF_SECONDS.strftime("%Y-%m-%d %H:%M:%S,%f"), 0.5),
+    "pandas' durations": ((HOURS - HOURS[0]).astype(str), 3600),
+    "hours past 24": ([f"{hour}:00:00" for hour in range(200)], 3600),
+    "hours past 24, with no seconds": ([f"{hour}:30" for hour in range(200)], 3600),
+}
+
+
+@pytest.mark.parametrize("way", SPELLINGS)
+def test_spellings_of_time(way):
+    times, period = SPELLINGS[way]
+    data = read(log(times)[::-1], window=200)
+    assert_array_equal(data.X[0], VALUES)
+    assert data.options["period"] == period
+
+
+def test_minutes_are_not_taken_for_hours_beside_other_spellings():
+    times = [f"{minute}:00" for minute in range(60)] + ["1:00:00"] * 140
+    with pytest.raises(InputError, match="spelt like the rest"):
+        read(log(times))
+
+
+@pytest.mark.parametrize("form", [lambda t: t, lambda t: t[::-1], lambda t: t.melt("time")])
+@pytest.mark.parametrize(
+    "times",
+    [np.r_[3:1200:10, 7:800:10], (np.arange(200) * 500).astype(np.uint16)],
+    ids=["restarted", "wrapped"],
+)
+def test_a_clock_that_begins_again_shuffles_no_recordings_together(times, form):
+    with pytest.raises(InputError, match=r"Row \d+ goes back to times .* time=False"):
+        read(form(log(times)))
+    assert_array_equal(read(log(times), time=False, window=200).X[0], VALUES)
+
+
+@pytest.mark.parametrize(
+    "order",
+    [np.r_[100:200, :100], np.argsort(np.arange(200) % 7 == 0, kind="stable")],
+    ids=["files in the wrong order", "rows that came late"],
+)
+def test_rows_that_were_moved_go_back(order):
+    assert_array_equal(read(log(np.arange(200)).iloc[order], window=200).X[0], VALUES)
 
 
 def test_sensors_that_report_in_turn_share_a_step():
