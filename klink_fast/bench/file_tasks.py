@@ -86,6 +86,12 @@ def _csv(folder: Path, X: np.ndarray, y: np.ndarray) -> Sample:
     return path, lambda: _cases(pd.read_csv(path), X.shape[2])
 
 
+def _comma_csv(folder: Path, X: np.ndarray, y: np.ndarray) -> Sample:
+    path = _save(folder / "a.csv", _wide(X, y), ";")
+    path.write_text(path.read_text().replace(".", ","))
+    return path, lambda: _cases(pd.read_csv(path, sep=";", decimal=","), X.shape[2])
+
+
 def _parquet(folder: Path, X: np.ndarray, y: np.ndarray) -> Sample:
     _wide(X, y).to_parquet(path := folder / "a.parquet")
     return path, lambda: _cases(pd.read_parquet(path), X.shape[2])
@@ -169,6 +175,7 @@ _WRITERS = {
     "ucr": _ucr,
     "npz": _npz,
     "csv": _csv,
+    "comma-csv": _comma_csv,
     "long-csv": _long_csv,
     "log-csv": _log_csv,
     "parquet": _parquet,

@@ -25,8 +25,8 @@ HAR = Shape(9, 128, 100, 6, "HAR")
 
 #: For each reader, the shape of a file of about half a million readings.
 FILES = {
-    **dict.fromkeys(("ts", "arff", "npz", "csv", "long-csv", "log-csv"), Shape(12, 100, 400)),
-    "parquet": Shape(12, 100, 400),
+    **dict.fromkeys(("ts", "arff", "npz", "parquet"), Shape(12, 100, 400)),
+    **dict.fromkeys(("csv", "comma-csv", "long-csv", "log-csv"), Shape(12, 100, 400)),
     "ucr": Shape(1, 500, 1000),
     "cmapss": Shape(24, 200, 100),
     "uci-har": Shape(9, 128, 400),
@@ -172,7 +172,8 @@ def interface_rows() -> Iterator[Row]:
         targets = () if workload == "model-report" else NEVER_SLOWER
         for cases in (shape.batch, 10 * shape.batch):
             yield Row(workload, shape._replace(batch=cases), targets=targets)
-    yield from (Row(f"read-{name}", PEMS._replace(batch=40)) for name in ("ts", "csv", "parquet"))
+    for name in ("ts", "csv", "comma-csv", "parquet"):
+        yield Row(f"read-{name}", PEMS._replace(batch=40))
 
 
 def _dense(op: str) -> dict[str, bool]:

@@ -8,6 +8,7 @@ import pandas as pd
 
 from klink_fast.data.cells import complete, is_text, parse_numbers, place
 from klink_fast.data.columns import Roles
+from klink_fast.data.messages import quoted
 from klink_fast.data.times import clock_span, parse_times
 from klink_fast.errors import InputError
 
@@ -37,6 +38,8 @@ def in_order(table: pd.DataFrame, roles: Roles, decimal: str, date_format: str |
     """
     recording = _recordings(table, roles)
     if not roles.time:
+        if roles.case and not roles.sensor:
+            _check_cases_are_whole(table[roles.case], recording)
         return Rows(table, recording, None)[np.argsort(recording, kind="stable")]
     written = stamps(table, roles)
     times = _times(written, decimal, date_format)
@@ -69,6 +72,18 @@ def in_order(table: pd.DataFrame, roles: Roles, decimal: str, date_format: str |
         )
     _check_one_clock(table, direction * times, direction * steps, series)
     return Rows(table, recording, times)[order]
+
+
+def _check_cases_are_whole(ids: pd.Series, recording: np.ndarray) -> None:
+    """With no times, an id that comes back after others' long runs may be a new case."""
+    turns = np.diff(recording)
+    if RARE * (np.count_nonzero(turns) + 1) <= len(ids) and (turns < 0).any():
+        row = int((turns < 0).argmax()) + 1
+        raise InputError(
+            f"{place(ids, row)} goes back to {quoted(ids.iloc[row])} in {quoted(ids.name)}. If it "
+            "is a new case, number it anew, or give group=... to name a column that tells the two "
+            "apart. If it is the same case, put its rows together or add a column of times."
+        )
 
 
 def _steps(times: np.ndarray, series: np.ndarray) -> pd.Series:

@@ -34,6 +34,13 @@ def test_a_number_with_a_point_names_the_same(table, saved, column):
     assert_array_equal(data.y, clean.y)
 
 
+def test_cases_that_are_numbered_twice_are_not_joined(table, saved):
+    table = table.drop(columns="time").assign(case=ROWS // 20 % 3)
+    assert read(saved(table)).X.shape == (12, 2, 20)
+    with pytest.raises(InputError, match="Line 62 goes back to '0' in 'case'"):
+        read(saved(table.drop(columns="subject")))
+
+
 def test_a_thousand_is_not_one(table, saved):
     table["subject"] = table["subject"].replace("4", "1,000")
     assert set(read(saved(table), decimal=".").groups) == {"1", "2", "3", "1,000"}
