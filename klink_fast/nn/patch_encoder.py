@@ -109,6 +109,7 @@ def _normalised_convolution(x: Tensor, weight: Tensor, padding: int, norm: Batch
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
+    """The steps run along an image's rows. Down its columns, oneDNN takes twice as long."""
     y = F.conv2d(x[:, None].permute(0, 3, 1, 2), weight[:, :, None], bias, padding=(0, padding))
     return y.permute(0, 2, 3, 1).flatten(0, 2)
 
