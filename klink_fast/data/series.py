@@ -18,6 +18,7 @@ from klink_fast.errors import InputError
 
 MISSING = ["", "?", "NaN", "nan", "NAN", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"]
 NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
+_BATCHES_AHEAD = 8
 #: The numbers and the texts of some lines.
 type Lines = tuple[np.ndarray, pa.Array]
 
@@ -79,6 +80,14 @@ def line_batches(path: Path) -> Iterator[Lines]:
         yield numbers, pa.array(lines, pa.large_string())
 
 
+def _parse_cases(batch: list[tuple[int, str]]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """All values end to end, each case's number of sensors, and each series' length."""
+    lines, texts = zip(*batch, strict=True)
+    cases = pc.split_pattern(pa.array(texts, pa.large_string()), ":")
+    series, counts = pc.split_pattern(cases.flatten(), ","), cases.value_lengths().to_numpy()
+    return parse_rows(series, np.repeat(lines, counts)), counts, series.value_lengths().to_numpy()
+
+
 class SeriesParser:
     """Takes one case at a time, and parses in batches into one buffer that grows in place."""
 
@@ -87,25 +96,26 @@ class SeriesParser:
         self._lines: list[int] = []
         self._counts: list[int] = []
         self._lengths: list[np.ndarray] = []
-        self._batch: list[str] = []
+        self._batches: list[list[tuple[int, str]]] = [[]]
         self._batch_size = 0
 
     def add(self, line: int, case: str) -> None:
         """`case` has colons between sensors and commas between steps; `line` is for messages."""
-        self._lines.append(line)
-        self._batch.append(case)
-        self._batch_size += len(case)
         if self._batch_size > BATCH_CHARACTERS:
-            self._flush()
+            if len(self._batches) == _BATCHES_AHEAD:
+                self._flush()
+            self._batches.append([])
+            self._batch_size = 0
+        self._lines.append(line)
+        self._batches[-1].append((line, case))
+        self._batch_size += len(case)
 
     def _flush(self) -> None:
-        cases = pc.split_pattern(pa.array(self._batch, pa.large_string()), ":")
-        series, counts = pc.split_pattern(cases.flatten(), ","), cases.value_lengths().to_numpy()
-        lines = np.repeat(self._lines[-len(cases) :], counts)
-        self._values += parse_rows(series, lines).data.cast("B")
-        self._counts += counts.tolist()
-        self._lengths.append(series.value_lengths().to_numpy())
-        self._batch, self._batch_size = [], 0
+        for values, counts, lengths in in_threads(_parse_cases, self._batches):
+            self._values += values.data.cast("B")
+            self._counts += counts.tolist()
+            self._lengths.append(lengths)
+        self._batches = []
 
     def finish(self, declared_sensors: int | None = None) -> np.ndarray | list[np.ndarray]:
         """(cases, sensors, time), or a list of (sensors, time) if the cases' lengths differ.
@@ -114,8 +124,7 @@ class SeriesParser:
         """
         if not self._lines:
             raise InputError("The file holds no cases.")
-        if self._batch:
-            self._flush()
+        self._flush()
         counts = self._counts
         # A header can be wrong too, so it has one vote, which settles a tie.
         ((sensors, _),) = Counter(

@@ -70,3 +70,13 @@ def test_the_order_of_a_long_tables_rows_does_not_matter(order, lag):
     data = read(long.iloc[order], sensors=[*"abc"])
     assert_array_equal(data.X[np.argsort(data.ids)], np.arange(72).reshape(2, 3, 12))
     assert_array_equal(data.y, data.ids)
+
+
+def test_batches_of_cases_keep_their_order_and_the_first_fault(write, monkeypatch):
+    monkeypatch.setattr("klink_fast.data.series.BATCH_CHARACTERS", 20)
+    cases = np.arange(600, dtype=np.float32).reshape(100, 2, 3)
+    lines = [":".join(",".join(map(str, sensor)) for sensor in case) for case in cases]
+    assert_array_equal(read(write("a.ts", "\n".join(["@data", *lines]))).X, cases)
+    lines[70] = lines[73] = "1,2,x:4,5,6"
+    with pytest.raises(InputError, match="Line 72 has 'x'"):
+        read(write("a.ts", "\n".join(["@data", *lines])))
