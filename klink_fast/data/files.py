@@ -22,6 +22,8 @@ from klink_fast.errors import InputError
 
 #: About how much text is parsed at a time.
 BATCH_CHARACTERS = 2**20
+#: Each of these opens a line that is a comment.
+COMMENTS = "#%"
 # What the parsers and decompressors raise on a damaged file.
 _DAMAGE = (
     ValueError,
@@ -131,7 +133,9 @@ def text_blocks(text: IO[str]) -> Iterator[str]:
         yield block
 
 
-def content_batches(path: Path, encoding: str | None) -> Iterator[tuple[np.ndarray, list[str]]]:
+def content_batches(
+    path: Path, encoding: str | None, comments: str = COMMENTS
+) -> Iterator[tuple[np.ndarray, list[str]]]:
     """Numbers and texts of the lines that are neither blank nor comments, many at a time."""
     # The archives' comments are in several encodings, so only the other lines must decode.
     with open_text(path, encoding, errors="replace") as text:
@@ -139,8 +143,8 @@ def content_batches(path: Path, encoding: str | None) -> Iterator[tuple[np.ndarr
         for block in text_blocks(text):
             kept = lines = block.removesuffix("\n").split("\n")
             numbers = np.arange(first, first + len(lines))
-            if "#" in block or "%" in block or not all(map(str.lstrip, lines)):
-                wanted = [line.lstrip()[:1] not in "#%" for line in lines]
+            if any(mark in block for mark in comments) or not all(map(str.lstrip, lines)):
+                wanted = [line.lstrip()[:1] not in comments for line in lines]
                 numbers, kept = numbers[wanted], list(compress(lines, wanted))
             if "\ufffd" in block:
                 for number, line in zip(numbers, kept, strict=True):
@@ -151,9 +155,11 @@ def content_batches(path: Path, encoding: str | None) -> Iterator[tuple[np.ndarr
                 yield numbers, kept
 
 
-def content_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
+def content_lines(
+    path: Path, encoding: str | None, comments: str = COMMENTS
+) -> Iterator[tuple[int, str]]:
     """`content_batches`, a line at a time."""
-    for numbers, lines in content_batches(path, encoding):
+    for numbers, lines in content_batches(path, encoding, comments):
         yield from zip(numbers.tolist(), lines, strict=True)
 
 

@@ -15,6 +15,9 @@ from klink_fast.data.limits import check_size
 from klink_fast.data.messages import listing, quoted
 from klink_fast.errors import InputError
 
+# What comes along unseen when text is pasted or files are joined.
+_UNSEEN = " \u200b\u200e\u200f\u2060\ufeff"
+
 
 def from_arrow(table: pa.Table) -> pd.DataFrame:
     return table.to_pandas(types_mapper={pa.string(): TEXT, pa.large_string(): TEXT}.get)
@@ -60,7 +63,7 @@ def _cleaned(column: pd.Series) -> pd.api.extensions.ExtensionArray:
     cells = text_cells(column)
     # As signed bytes, every space in any script is at most a plain one.
     if any(part.min(initial=127) <= ord(" ") for part in spelling(cells)):
-        cells = pc.utf8_trim_whitespace(cells)
+        cells = pc.utf8_trim_whitespace(pc.utf8_trim(cells, _UNSEEN))
     if pc.min(pc.binary_length(cells)).as_py() == 0:
         cells = pc.if_else(pc.equal(cells, ""), None, cells)
     return pd.arrays.ArrowStringArray(cells)
@@ -68,7 +71,7 @@ def _cleaned(column: pd.Series) -> pd.api.extensions.ExtensionArray:
 
 def tidy(frame: pd.DataFrame) -> pd.DataFrame:
     """Trim names and text, make empty cells NA, and drop empty rows and nameless empty columns."""
-    names = [str(name).strip() for name in frame.columns]
+    names = [str(name).strip(_UNSEEN).strip() for name in frame.columns]
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise InputError(f"More than one column is named {listing(repeated)}.")
     frame = frame.set_axis(range(len(names)), axis=1)

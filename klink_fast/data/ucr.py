@@ -1,12 +1,14 @@
 """The UCR archive's text files: each line is a label and then one series."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from klink_fast.data.dataset import Dataset
-from klink_fast.data.files import content_lines
+from klink_fast.data.files import COMMENTS, content_lines
 from klink_fast.data.labels import is_continuous
+from klink_fast.data.messages import quoted
 from klink_fast.data.series import MISSING, NUMBER, SeriesParser, without_padding
 from klink_fast.errors import InputError
 
@@ -49,9 +51,24 @@ def _is_header(cells: list[str]) -> bool:
     return not any(NUMBER.fullmatch(cell) for cell in cells[1:])
 
 
+def _without_comments(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
+    """A label comes first here, so one such as #2 or #N/A would pass for a comment."""
+    for number, line in content_lines(path, encoding, comments=""):
+        if line.lstrip()[0] not in COMMENTS:
+            yield number, line
+            continue
+        label, *cells = _cells(line)
+        readings = all(cell in MISSING or NUMBER.fullmatch(cell) for cell in cells)
+        if cells[1:] and readings and not _is_header(["label", *cells]):
+            raise InputError(
+                f"Line {number} has readings after {quoted(label)}, which may be a label or open "
+                "a comment. Put a label in quotation marks, or delete the line."
+            )
+
+
 def read_ucr(path: Path, *, encoding: str | None = None) -> Dataset:
     parser, labels = SeriesParser(), []
-    for position, (number, line) in enumerate(content_lines(path, encoding)):
+    for position, (number, line) in enumerate(_without_comments(path, encoding)):
         if not line.strip('\t;, "') or (position == 0 and _is_header(_cells(line))):
             continue
         label, series = _label_and_series(line)

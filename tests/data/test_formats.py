@@ -36,6 +36,13 @@ def test_flat_arff(write):
         read(write("d.arff", FLAT.format(label, "1,b\n")))
 
 
+def test_a_label_is_not_lost_as_a_comment(write):
+    text = "# Recorded in 2024, day 2\n1\t0.5\t1.5\n{}\t2.5\t3.5\n"
+    with pytest.raises(InputError, match="Line 3 has readings after '#2'"):
+        read(write("a.tsv", text.format("#2")))
+    assert read(write("a.tsv", text.format('"#2"'))).y.tolist() == ["1", "#2"]
+
+
 def test_a_comment_may_follow_a_row_of_arff(write):
     text = FLAT.format("@attribute c {a,'5 % off'}\n", "1,2,a % it's new\n3,4,'5 % off'\n")
     assert read(write("a.arff", text)).y.tolist() == ["a", "5 % off"]

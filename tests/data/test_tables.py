@@ -68,6 +68,7 @@ SAVED_AS = {
     "a delimiter ends the header": lambda f: csv(f).replace("\n", ",\n", 1),
     "spaces before quotes": lambda f: csv(f, quoting=1).replace('","', '", "'),
     "NumPy's header": lambda f: "# " + csv(f, sep=" "),
+    "unseen marks": lambda f: csv(f).replace("flow", "\ufeffflow").replace("c2", "c2\u200b", 3),
     "remarks": lambda f: csv(f.assign(Remarks=["checked"] + [""] * 47)),
     "saved index": lambda f: csv(f, index=True),
     "newest first": lambda f: csv(f.sort_values(["case", "time"], ascending=[True, False])),
