@@ -46,9 +46,14 @@ def holds(cells: pa.Array | pa.ChunkedArray, mark: str) -> bool:
     return any((part == ord(mark)).any() for part in spelling(cells))
 
 
-def shows_decimal_commas(column: pd.Series) -> bool:
-    """Whether any number has a comma that cannot mark thousands."""
-    return bool((column.str.match(_WITH_COMMA) & ~column.str.match(_COMMA_EITHER_WAY)).any())
+def comma_numbers(column: pd.Series) -> pd.Series:
+    """The cells that are numbers if their comma is a decimal mark."""
+    return column[column.str.match(_WITH_COMMA, na=False)]
+
+
+def shows_decimal_commas(commas: pd.Series) -> bool:
+    """Whether any of these `comma_numbers` has a comma that cannot mark thousands."""
+    return not commas.str.match(_COMMA_EITHER_WAY).all()
 
 
 def decimal_mark(table: pd.DataFrame) -> str:
@@ -57,9 +62,10 @@ def decimal_mark(table: pd.DataFrame) -> str:
     for column in texts:
         if not holds(text_cells(column), ","):
             continue
-        if shows_decimal_commas(column):
+        commas = comma_numbers(column)
+        if shows_decimal_commas(commas):
             return ","
-        if doubt is None and len(commas := column[column.str.match(_WITH_COMMA, na=False)]):
+        if doubt is None and len(commas):
             doubt = f"{place(commas, 0)} has {quoted(commas.iloc[0])} in {quoted(column.name)}"
     if doubt and not any(
         (column.str.match(_WITH_POINT) & ~column.str.match(_POINT_EITHER_WAY)).any()

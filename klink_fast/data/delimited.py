@@ -15,7 +15,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
-from klink_fast.data.cells import TEXT, holds, shows_decimal_commas, text_cells, text_columns
+from klink_fast.data.cells import (
+    TEXT,
+    comma_numbers,
+    holds,
+    shows_decimal_commas,
+    text_cells,
+    text_columns,
+)
 from klink_fast.data.files import open_text, text_blocks
 from klink_fast.data.frames import from_arrow, tidy
 from klink_fast.data.messages import quoted
@@ -72,7 +79,11 @@ def load_delimited(
     }
     cells = [row[column] for row in sample[-_DECIMAL_ROWS:] for column in numeric]
     commas = [cell for cell in cells if "," in cell]
-    if not decimal and commas and shows_decimal_commas(pd.Series(commas, dtype=TEXT)):
+    if (
+        not decimal
+        and commas
+        and shows_decimal_commas(comma_numbers(pd.Series(commas, dtype=TEXT)))
+    ):
         decimal = ","
     frame = body.with_numbers(numeric, decimal) if numeric else None
     return body.as_text() if frame is None else frame, decimal

@@ -61,9 +61,12 @@ def _cleaned(column: pd.Series) -> pd.api.extensions.ExtensionArray:
     if not is_text(column):
         return column.array
     cells = text_cells(column)
-    # As signed bytes, every space in any script is at most a plain one.
-    if any(part.min(initial=127) <= ord(" ") for part in spelling(cells)):
-        cells = pc.utf8_trim_whitespace(pc.utf8_trim(cells, _UNSEEN))
+    # As signed bytes, all but ASCII is negative, so every space is at most a plain one.
+    lowest = min((part.min(initial=127) for part in spelling(cells)), default=127)
+    if lowest < 0:
+        cells = pc.utf8_trim(cells, _UNSEEN)
+    if lowest <= ord(" "):
+        cells = pc.utf8_trim_whitespace(cells)
     if pc.min(pc.binary_length(cells)).as_py() == 0:
         cells = pc.if_else(pc.equal(cells, ""), None, cells)
     return pd.arrays.ArrowStringArray(cells)
