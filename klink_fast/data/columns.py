@@ -205,10 +205,11 @@ def not_a_sensor(name: str, evidence: str, *options: str) -> InputError:
 
 
 def wanders(values: np.ndarray, same_recording: np.ndarray) -> np.ndarray:
-    """Whether (..., rows) open as no id, label or counter does: with a fraction and a fall."""
+    """Whether (..., rows) open with a fraction and a fall, in more than a few stray cells."""
     opening = values[..., : _GLANCE + 1]
     falls = (opening[..., 1:] < opening[..., :-1]) & same_recording[:_GLANCE]
-    return falls.any(-1) & (opening > np.floor(opening)).any(-1)
+    filled = np.count_nonzero(~np.isnan(opening), axis=-1) > _STRAY_CELLS
+    return filled & falls.any(-1) & (opening > np.floor(opening)).any(-1)
 
 
 def check_sensor(

@@ -87,6 +87,12 @@ def test_a_sum_beside_the_table_is_no_sensor(table, saved):
     assert read(saved(table), ignore="mean*").sensor_names == ["a", "b"]
 
 
+def test_a_mean_above_a_deviation_is_no_sensor(table, saved):
+    table.loc[:1, "figures"] = [5.1, 2.3]
+    with pytest.raises(InputError, match="'figures' is empty in all but 2 of 240 rows"):
+        read(saved(table))
+
+
 def test_whole_numbers_before_a_last_delimiter_are_no_header(write):
     with pytest.raises(InputError, match="Add a header row"):
         read(write("a.csv", "5,7,\n4,9,\n6,8,\n"))
